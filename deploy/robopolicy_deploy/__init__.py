@@ -1,0 +1,1 @@
+"""Running a policy on a robot at its control rate. Nothing here imports torch."""

@@ -1,0 +1,27 @@
+"""The table of commands. Each function's module is imported only when it runs, which keeps `--help` fast."""
+
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    """`function` is "module:name"; it is also `robopolicy.<name>` in Python.
+
+    Its signature and docstring make the flags and their help. It returns a `msgspec.Struct`, which `--json` prints
+    and whose `__rich__` is shown otherwise; an `exit_status` attribute, if there is one, becomes the exit status.
+    """
+
+    function: str
+    summary: str
+
+
+COMMANDS = {
+    "demo": Command("robopolicy.cli.demo:demo", "Run the whole path in simulation and write a report."),
+    "list": Command("robopolicy.cli.listing:list_items", "List tasks, recipes or methods."),
+    "collect": Command("robopolicy.cli.collect:collect", "Record episodes of a task as a LeRobot dataset."),
+    "data convert": Command("robopolicy.cli.data.convert:convert", "Convert robot data to a LeRobot dataset."),
+    "train": Command("robopolicy.cli.train:train", "Clone a policy from demonstrations."),
+    "refine": Command("robopolicy.cli.refine:refine", "Improve a policy by RL in a simulated task."),
+    "eval": Command("robopolicy.cli.evaluate:evaluate", "Compare policies on the same starts."),
+    "export": Command("robopolicy.cli.export:export_bundle", "Write a bundle that runs without torch."),
+    "deploy": Command("robopolicy.cli.deploy:deploy", "Run a policy on a robot at its control rate."),
+}

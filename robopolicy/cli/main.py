@@ -1,0 +1,85 @@
+"""The `robopolicy` program: finds the command, parses its flags, and prints its result or its error."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import Annotated, Any
+
+from robopolicy.cli.commands import COMMANDS
+from robopolicy.errors import UserError, unknown_name
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return _dispatch(words)
+    except (UserError, OSError) as error:  # An OSError names its own cause: a full disk, a read-only folder.
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _dispatch(words: list[str]) -> int:
+    for name in COMMANDS:
+        length = len(name.split())
+        if words[:length] == name.split():
+            return _run(name, words[length:])
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        print(version("robopolicy"))
+        return 0
+    group = [name for name in COMMANDS if words and name.startswith(f"{words[0]} ")]
+    typed = words[: 2 if group else 1]
+    if len(typed) == (2 if group else 1) and typed[-1] not in ("-h", "--help"):
+        raise unknown_name("command", " ".join(typed), group or COMMANDS)
+    print("usage: robopolicy COMMAND [--help] [--json] ...\n")
+    for name in group or COMMANDS:
+        print(f"  {name:<14}{COMMANDS[name].summary}")
+    return 0
+
+
+def _run(name: str, words: list[str]) -> int:
+    import msgspec
+    from rich.console import Console
+
+    function = resolve_name(COMMANDS[name].function)
+    positional, keywords = _parse(function, f"robopolicy {name}", words)
+    as_json = keywords.pop("json")
+    result = function(*positional, **keywords)
+    if as_json:
+        print(msgspec.json.encode(result, enc_hook=str).decode())
+    else:
+        Console(markup=False, highlight=False, emoji=False).print(result)
+    return int(getattr(result, "exit_status", 0))
+
+
+def _parse(function: Callable[..., Any], program: str, words: list[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Parse `function`'s parameters, with `--json`, and with a flag for each recipe field where it takes `**settings`.
+
+    The module of such a function has `settings_help()`, which maps each field to its help.
+    """
+    import tyro
+
+    def flag(name: str, kind: Any, default: object, **options: Any) -> inspect.Parameter:
+        annotation = Annotated[kind, tyro.conf.arg(help_behavior_hint="", **options)]
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+    parameters = list(inspect.signature(function).parameters.values())
+    settings: dict[str, str] = {}
+    if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        parameters.pop()
+        settings = sys.modules[function.__module__].settings_help()
+    parameters += [flag(name, str | None, None, help=text, metavar="VALUE") for name, text in settings.items()]
+    parameters.append(flag("json", bool, False, help="Print the result as one JSON object."))
+
+    def gather(*positional: Any, **keywords: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return positional, {key: value for key, value in keywords.items() if key not in settings or value is not None}
+
+    gather.__doc__ = function.__doc__
+    gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return tyro.cli(gather, prog=program, args=words, config=(tyro.conf.FlagCreatePairsOff,))

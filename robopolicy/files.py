@@ -1,0 +1,69 @@
+"""Atomic writes that never replace a user's files, and typed, versioned JSON."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from robopolicy.errors import UserError
+
+
+def require_unused(path: Path, advice: str = "Choose another path, or remove it first.") -> None:
+    """Refuse `path` as an output unless it is missing or an empty folder."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise UserError(f"{path} already exists and will not be overwritten. {advice}")
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`. The file or folder made there becomes `path` only if the block succeeds."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix}")
+    try:
+        yield scratch
+        for file in (scratch, *scratch.rglob("*")):
+            if file.is_file():
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill. It appears at `path`, which must be unused, whole or not at all."""
+    require_unused(path)
+    with atomic_path(path) as scratch:
+        scratch.mkdir()
+        yield scratch
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def read_json[T](path: Path, schema: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=schema)
+    except (OSError, msgspec.DecodeError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def read_versioned[T](path: Path, schema: type[T], version: int) -> T:
+    """Read one of our own files, checking its `format_version` before its other fields."""
+    found = read_json(path, _Versioned).format_version
+    if found != version:
+        raise UserError(f"{path} has format version {found}, and this robopolicy reads {version}. Upgrade robopolicy.")
+    return read_json(path, schema)

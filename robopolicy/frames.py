@@ -1,0 +1,26 @@
+"""A dataset as training sees it: flat arrays with one row a control step."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from robopolicy.arrays import Floats, Ints, Pixels
+from robopolicy.spec import Spec
+
+
+class ImageRows(Protocol):
+    """One camera's frames at training size. A memory-mapped array is one."""
+
+    def __getitem__(self, rows: Ints, /) -> Pixels:
+        """Frames for a one-dimensional array of row numbers, as (len(rows), height, width, 3)."""
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Row i holds what was observed before action i. `spec` describes exactly the arrays here."""
+
+    spec: Spec
+    state: Floats  # (rows, S), float32
+    action: Floats  # (rows, A), float32
+    images: dict[str, ImageRows]
+    episode_ends: Ints  # (episodes,), one past each episode's last row
+    sim_state: Floats | None = None  # (rows, P), float32

@@ -1,0 +1,56 @@
+"""The spec: what a dataset, policy, task or robot observes and commands, and the check made wherever two meet."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from robopolicy.errors import UserError
+
+Units = Literal["degrees", "range", "radians", "pixels"]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+ImageSize = tuple[Positive, Positive]
+"""Height and width, in pixels."""
+
+
+class Spec(msgspec.Struct, frozen=True, kw_only=True):
+    """A name is "" and a field is None where the source does not record it; such values match anything.
+
+    Attributes:
+        state: names of the measured values, in order; for an arm, its joints, as in "elbow_flex.pos".
+        action: names of the commanded values, in order.
+        fps: control steps a second.
+        units: of state and action. An SO-101's gripper is 0..100 whatever the units of its other joints.
+        action_mode: whether an action is a target, or a change from the present state.
+        cameras: RGB image size by camera name.
+        resize: how an image of another size is fitted; see `robopolicy.images`.
+        sim_state: names of values that only a simulator knows. A policy that lists any cannot run on an arm.
+    """
+
+    state: tuple[str, ...]
+    action: tuple[str, ...]
+    fps: Positive
+    units: Units | None = None
+    action_mode: Literal["absolute", "relative"] | None = None
+    cameras: dict[str, ImageSize] = {}
+    resize: Literal["stretch"] = "stretch"
+    sim_state: tuple[str, ...] = ()
+
+
+def require_match(needs: Spec, needs_label: str, offers: Spec, offers_label: str) -> None:
+    """Raise, naming every difference, unless `offers` supplies all that `needs` uses, in the same form."""
+    differences = []
+    for field in ("state", "action", "sim_state") if needs.sim_state else ("state", "action"):
+        needed, offered = getattr(needs, field), getattr(offers, field)
+        if len(needed) != len(offered):
+            differences.append(f"{field} has {len(needed)} values against {len(offered)}")
+        elif any(a and b and a != b for a, b in zip(needed, offered, strict=True)):
+            differences.append(f"{field} is [{', '.join(needed)}] against [{', '.join(offered)}]")
+    for field in ("fps", "units", "action_mode"):
+        needed, offered = getattr(needs, field), getattr(offers, field)
+        if needed and offered and needed != offered:
+            differences.append(f"{field} is {needed} against {offered}")
+    for camera in needs.cameras:
+        if camera not in offers.cameras:
+            differences.append(f"camera '{camera}' is missing (there is {', '.join(offers.cameras) or 'none'})")
+    if differences:
+        raise UserError(f"{needs_label} does not fit {offers_label}: {'; '.join(differences)}.")
