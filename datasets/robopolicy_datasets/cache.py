@@ -1,0 +1,139 @@
+"""A dataset as arrays for training. Frames are decoded once at training size, then memory-mapped."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import platformdirs
+from filelock import FileLock
+
+from robopolicy.arrays import Floats, Ints, Pixels
+from robopolicy.errors import UserError, look_up
+from robopolicy.files import atomic_path
+from robopolicy.frames import Frames, ImageRows
+from robopolicy.images import resize
+from robopolicy.progress import note, progress
+from robopolicy.spec import ImageSize
+from robopolicy_datasets.dataset import ACTION, SIM_STATE, STATE, Clip, Dataset, open_dataset, reading
+from robopolicy_datasets.decoding import CORES, decode, decode_at, map_on_cores, require_frames
+
+_LAYOUT = "rgb-stretch-1"  # Part of every key: change it when the same source would give other bytes.
+_SPARE_BYTES = 1 << 30  # The cache leaves this much of the disk for checkpoints.
+
+
+def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageSize) -> Frames:
+    """Load a LeRobot dataset with the named cameras (None for all) at `image_size`."""
+    dataset = open_dataset(path)
+    names = list(dataset.camera_keys if cameras is None else cameras)
+    for name in names:
+        look_up("camera", name, dataset.camera_keys)
+    if not dataset.spec.action:
+        raise UserError(f"{path} has no '{ACTION}' column. `robopolicy data convert` can map other columns to it.")
+    columns = _read_columns(dataset)
+    size = (image_size[0], image_size[1])
+    return Frames(
+        spec=msgspec.structs.replace(dataset.spec, cameras=dict.fromkeys(names, size)),
+        state=columns[STATE],
+        action=columns[ACTION],
+        images={name: _image_rows(dataset, name, size) for name in names},
+        episode_ends=np.cumsum([episode.length for episode in dataset.episodes]),
+        sim_state=columns[SIM_STATE] if dataset.spec.sim_state else None,
+    )
+
+
+def _read_columns(dataset: Dataset) -> dict[str, Floats]:
+    parts: dict[str, list[Floats]] = {STATE: [], ACTION: [], SIM_STATE: []}
+    for episode in dataset.episodes:
+        for key, found in parts.items():
+            values = dataset.column(episode, key) if key in dataset.info.features else np.empty((episode.length, 0))
+            found.append(values.astype(np.float32))
+            if len(bad := np.flatnonzero(~np.isfinite(found[-1]).all(axis=1))):
+                raise UserError(
+                    f"{dataset.root} has NaN or infinity in '{key}' at episode {episode.index}, frame {bad[0]}. "
+                    "`robopolicy data check` lists every such frame, with the fix."
+                )
+    return {key: np.concatenate(found) for key, found in parts.items()}
+
+
+def _image_rows(dataset: Dataset, camera: str, size: ImageSize) -> ImageRows:
+    clips = [dataset.clip(episode, camera) for episode in dataset.episodes]
+    shape = (sum(clip.length for clip in clips), *size, 3)
+    folder = Path(os.environ.get("ROBOPOLICY_CACHE") or platformdirs.user_cache_dir("robopolicy")) / "frames"
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / f"{_content_key(clips, size)}.rgb"
+    needed = int(np.prod(shape))
+    with FileLock(file.with_suffix(".lock")):  # A second run on the same data waits, then shares the file.
+        if not file.exists() or file.stat().st_size != needed:
+            for abandoned in folder.glob(f".{file.stem}.*"):
+                abandoned.unlink()
+            for clip in clips:
+                require_frames(clip)
+            if needed > shutil.disk_usage(folder).free - _SPARE_BYTES:
+                note(
+                    f"Camera '{camera}' needs {needed / 1e9:.1f} GB, which {folder} cannot spare, so its frames are "
+                    "decoded as training draws them. That is slower; set ROBOPOLICY_CACHE to a larger disk."
+                )
+                return StreamedRows(clips, size)
+            _write_cache(file, clips, size, f"Decoding camera '{camera}'")
+    return np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
+
+
+def _content_key(clips: Sequence[Clip], size: ImageSize) -> str:
+    """The same for a moved or copied dataset, and different for any other pixels."""
+
+    def digest(path: Path) -> str:
+        with reading(path), path.open("rb") as source:
+            return hashlib.file_digest(source, "sha256").hexdigest()
+
+    paths = list(dict.fromkeys(clip.path for clip in clips))
+    digests = dict(zip(paths, map_on_cores(digest, paths), strict=True))
+    sources = [(digests[clip.path], clip.column, clip.start, clip.length) for clip in clips]
+    return hashlib.sha256(msgspec.json.encode([_LAYOUT, size, sources])).hexdigest()[:32]
+
+
+def _write_cache(file: Path, clips: Sequence[Clip], size: ImageSize, label: str) -> None:
+    starts = np.cumsum([0, *(clip.length for clip in clips)]).tolist()
+    with atomic_path(file) as scratch, progress(label, starts[-1]) as advance:
+        scratch.touch()
+
+        def write(number: int) -> int:
+            # Plain writes, unlike a writable map, keep memory flat and report a full disk as an error.
+            with scratch.open("rb+") as out:
+                out.seek(starts[number] * size[0] * size[1] * 3)
+                for frame in decode(clips[number]):
+                    out.write(resize(frame, size).tobytes())
+            return int(starts[number + 1])
+
+        for done in map_on_cores(write, range(len(clips))):
+            advance(done)
+
+
+class StreamedRows:
+    """The same rows as the cache would hold, decoded on every access."""
+
+    def __init__(self, clips: Sequence[Clip], size: ImageSize) -> None:
+        self._size, self._column = size, clips[0].column
+        numbers = {path: number for number, path in enumerate(dict.fromkeys(clip.path for clip in clips))}
+        self._paths = list(numbers)
+        # (rows, 2): each row's file, and its frame in that file
+        self._places = np.concatenate(
+            [np.c_[np.full(clip.length, numbers[clip.path]), clip.start + np.arange(clip.length)] for clip in clips]
+        )
+
+    def __getitem__(self, rows: Ints, /) -> Pixels:
+        places, order = np.unique(self._places[rows], axis=0, return_inverse=True)
+        frames = np.empty((len(places), *self._size, 3), np.uint8)
+
+        def fill(slots: Ints) -> None:
+            for file in np.unique(places[slots, 0]):
+                mine = slots[places[slots, 0] == file]
+                decoded = decode_at(self._paths[file], self._column, places[mine, 1].tolist())
+                for slot, frame in zip(mine, decoded, strict=True):
+                    frames[slot] = resize(frame, self._size)
+
+        list(map_on_cores(fill, np.array_split(np.arange(len(places)), CORES)))
+        return frames[order]

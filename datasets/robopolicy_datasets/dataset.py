@@ -1,0 +1,290 @@
+"""Open a LeRobot v2.0, v2.1 or v3.0 folder: its spec, its episodes, their columns and where their frames lie.
+
+Totals and row offsets in the metadata are often wrong, so nothing here relies on them: an episode's rows are those
+that carry its number.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from robopolicy.errors import UserError, look_up
+from robopolicy.files import read_json, read_versioned
+from robopolicy.spec import ImageSize, Spec
+
+STATE, ACTION, SIM_STATE = "observation.state", "action", "sim_state"
+VERSIONS = ("v2.0", "v2.1", "v3.0")
+
+
+class Feature(msgspec.Struct):
+    """One column or camera, as meta/info.json declares it."""
+
+    dtype: str
+    shape: tuple[int, ...] = (1,)
+    names: Any = None
+    info: dict[str, Any] | None = None
+    video_info: dict[str, Any] | None = None
+
+    @property
+    def is_picture(self) -> bool:
+        return self.dtype in ("video", "image")
+
+    @property
+    def is_camera(self) -> bool:
+        """Whether this is a colour picture, as opposed to a depth map or a column of numbers."""
+        info = self.info or self.video_info or {}
+        depth = info.get("is_depth_map") or info.get("video.is_depth_map")
+        return self.is_picture and len(self.shape) == 3 and not depth
+
+    @property
+    def image_size(self) -> ImageSize:
+        first, second, third = self.shape
+        return (second, third) if first in (1, 3, 4) and third not in (1, 3, 4) else (first, second)
+
+    @property
+    def value_names(self) -> tuple[str, ...]:
+        """One name a value, or "" for each where they are not recorded. Files hold a list, a dict of lists or null."""
+        width, names = int(np.prod(self.shape)), self.names or []
+        if isinstance(names, dict):
+            names = [name for key, group in names.items() for name in (group if isinstance(group, list) else [key])]
+        usable = isinstance(names, list) and len(names) == width and all(isinstance(name, str) for name in names)
+        return tuple(names) if usable else ("",) * width
+
+
+class Info(msgspec.Struct):
+    """meta/info.json. The totals are what it claims."""
+
+    codebase_version: str
+    fps: Annotated[float, msgspec.Meta(ge=1)]
+    features: dict[str, Feature]
+    data_path: str
+    video_path: str | None = None
+    robot_type: str | None = None
+    chunks_size: Annotated[int, msgspec.Meta(gt=0)] = 1000
+    total_episodes: int | None = None
+    total_frames: int | None = None
+    total_tasks: int | None = None
+    splits: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Clip:
+    """`length` frames from frame `start` of a video, or from row `start` of a parquet file's image `column`."""
+
+    path: Path
+    start: int
+    length: int
+    fps: float
+    column: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One episode as the metadata lists it. `record` is its whole row there, without the statistics."""
+
+    index: int
+    length: int
+    tasks: tuple[str, ...]
+    record: dict[str, Any]
+
+
+@dataclass
+class Dataset:
+    """Made by `open_dataset`. Data and video files are opened only when asked for, so any of them may be missing."""
+
+    root: Path
+    info: Info
+    spec: Spec
+    episodes: list[Entry]
+    tasks: dict[int, str]  # by task_index
+    camera_keys: dict[str, str]  # feature key by camera name
+    _last_read: tuple[Path, pa.Table] | None = field(default=None, repr=False)
+
+    def data_file(self, episode: Entry) -> Path:
+        return self._locate(self.info.data_path, episode, "data")
+
+    def table(self, episode: Entry) -> pa.Table:
+        """Every column of an episode but its images. Reading episodes in order reads each file once."""
+        table, start = self._find_rows(episode)
+        return table.slice(start, episode.length)
+
+    def column(self, episode: Entry, key: str) -> NDArray[Any]:
+        """A column in its stored type, as (length, values). A null reads as NaN."""
+        table = self.table(episode)
+        if key not in table.column_names:
+            raise UserError(f"{self.data_file(episode)} has no column '{key}'.")
+        values = table[key].combine_chunks()
+        values = getattr(values, "storage", values)  # Hugging Face's array types wrap plain lists.
+        while hasattr(values, "flatten"):
+            values = values.flatten()
+        width = int(np.prod(self.info.features[key].shape)) if key in self.info.features else 1
+        if len(values) != episode.length * width:
+            raise UserError(
+                f"'{key}' in episode {episode.index} of {self.root} does not have the {width} values a frame "
+                "that meta/info.json declares."
+            )
+        return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(episode.length, width)
+
+    def clip(self, episode: Entry, camera: str) -> Clip:
+        """Where a camera's frames of an episode lie; `robopolicy_datasets.decoding` reads them."""
+        key, fps = look_up("camera", camera, self.camera_keys), self.info.fps
+        if self.info.features[key].dtype == "image":
+            return Clip(self.data_file(episode), self._find_rows(episode)[1], episode.length, fps, key)
+        path = self._locate(self.info.video_path or "", episode, f"videos/{key}", video_key=key)
+        # Offsets are stored as summed seconds, which drift; whole frames do not.
+        with reading(self.root / "meta"):
+            start = round(episode.record.get(f"videos/{key}/from_timestamp", 0) * fps)
+        return Clip(path, start, episode.length, fps)
+
+    def _locate(self, template: str, episode: Entry, prefix: str, **fields: str) -> Path:
+        with reading(self.root / "meta"):
+            relative = Path(
+                template.format(
+                    episode_index=episode.index,
+                    episode_chunk=episode.index // self.info.chunks_size,
+                    chunk_index=episode.record.get(f"{prefix}/chunk_index"),
+                    file_index=episode.record.get(f"{prefix}/file_index"),
+                    **fields,
+                )
+            )
+        # Links are followed, because the Hugging Face cache is made of them.
+        if relative.is_absolute() or ".." in relative.parts:
+            raise UserError(f"{self.root}/meta/info.json points outside the dataset, to {relative}.")
+        # GR00T's files name the chunk after the episode, yet keep every episode in chunk 0.
+        in_first_chunk = Path(*("chunk-000" if part.startswith("chunk-") else part for part in relative.parts))
+        if "chunk-{episode_index" in template and not (self.root / relative).exists():
+            relative = in_first_chunk
+        return self.root / relative
+
+    def _find_rows(self, episode: Entry) -> tuple[pa.Table, int]:
+        """The table of the episode's file, and the episode's first row in it."""
+        path, last = self.data_file(episode), self._last_read
+        pictures = [key for key, feature in self.info.features.items() if feature.is_picture]
+        with reading(path):
+            if last is None or last[0] != path:
+                with pq.ParquetFile(path) as file:
+                    table = file.read([name for name in file.schema_arrow.names if name not in pictures])
+                last = self._last_read = path, table.combine_chunks()
+            table = last[1]
+            if self.info.codebase_version == "v3.0":
+                rows = np.flatnonzero(table["episode_index"].to_numpy() == episode.index)
+            else:
+                rows = np.arange(len(table))
+        if len(rows) != episode.length:
+            raise UserError(
+                f"{path} holds {len(rows)} rows of episode {episode.index}, and the metadata says {episode.length}."
+            )
+        if rows[-1] - rows[0] >= episode.length:
+            raise UserError(f"{path} mixes the rows of episode {episode.index} with those of another.")
+        return table, int(rows[0])
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a missing or malformed `path` raises into one UserError."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise UserError(f"{path} is missing. Copy or download the dataset again.") from error
+    except (OSError, ValueError, LookupError, TypeError, pa.ArrowException, msgspec.DecodeError) as error:
+        cause = f"{error} is absent" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise UserError(f"{path} is damaged ({cause}). Copy or download the dataset again.") from error
+
+
+def read_info(root: Path) -> Info:
+    if not root.exists():
+        raise UserError(f"{root} does not exist.")
+    if not (root / "meta/info.json").is_file():
+        raise UserError(
+            f"{root} is not a LeRobot dataset: it has no meta/info.json. "
+            "`robopolicy data convert` makes one from other formats."
+        )
+    version = read_json(root / "meta/info.json", dict[str, Any]).get("codebase_version")
+    if version not in VERSIONS:
+        raise UserError(f"{root} has LeRobot format {version}; robopolicy reads {', '.join(VERSIONS)}.")
+    return read_json(root / "meta/info.json", Info)
+
+
+def read_tasks(root: Path, info: Info) -> dict[int, str]:
+    path = root / "meta" / ("tasks.parquet" if info.codebase_version == "v3.0" else "tasks.jsonl")
+    if not path.exists():
+        return {}
+    with reading(path):
+        # In v3.0 the text is a pandas index, which may have no name.
+        return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in read_records(path)}
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The rows of a JSON Lines or parquet file under meta/, without the bulky per-episode statistics of v3.0."""
+    if path.suffix == ".jsonl":
+        return msgspec.json.Decoder(dict[str, Any]).decode_lines(path.read_bytes())
+    with pq.ParquetFile(path) as file:
+        return list(file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist())
+
+
+def is_unclosed(path: Path) -> bool:
+    """Whether a parquet file lacks the footer that its writer adds on closing."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 4, 4))
+        return file.read() != b"PAR1"
+
+
+class _Ours(msgspec.Struct):
+    spec: Spec
+
+
+def describe(root: Path, info: Info, episodes: Sequence[Entry]) -> Dataset:
+    """The dataset at `root` that has these episodes, whatever its own metadata lists."""
+    features = info.features
+    keys = {
+        key.removeprefix("observation.").removeprefix("images."): key for key in features if features[key].is_camera
+    }
+    if (root / "meta/robopolicy.json").exists():
+        spec = read_versioned(root / "meta/robopolicy.json", _Ours, 1).spec
+    else:
+        spec = Spec(state=(), action=(), fps=1)
+    # LeRobot's edits change info.json and leave our file as it was, so info.json decides what exists.
+    names = {}
+    for name, key in (("state", STATE), ("action", ACTION), ("sim_state", SIM_STATE)):
+        declared = features[key].value_names if key in features else ()
+        names[name] = getattr(spec, name) if len(getattr(spec, name)) == len(declared) else declared
+    cameras = {name: features[key].image_size for name, key in keys.items()}
+    spec = msgspec.structs.replace(spec, fps=round(info.fps), cameras=cameras, **names)
+    return Dataset(root, info, spec, list(episodes), read_tasks(root, info), keys)
+
+
+def open_dataset(root: Path) -> Dataset:
+    """Read the metadata at `root`. A missing, foreign, unfinished or damaged dataset raises one UserError."""
+    info = read_info(root)
+    unfinished = UserError(
+        f"{root} is unfinished or cut short: its list of episodes is incomplete. If its recording was killed, "
+        "`robopolicy data repair` recovers the saved episodes; otherwise copy or download it again."
+    )
+    is_v3 = info.codebase_version == "v3.0"
+    files = sorted(root.glob("meta/episodes/*/*.parquet")) if is_v3 else [root / "meta/episodes.jsonl"]
+    episodes = []
+    for path in files:
+        if is_v3 and is_unclosed(path):
+            raise unfinished
+        with reading(path):
+            for row in read_records(path):
+                tasks = row.get("tasks") or ()
+                tasks = (tasks,) if isinstance(tasks, str) else tuple(tasks)
+                episodes.append(Entry(int(row["episode_index"]), int(row["length"]), tasks, row))
+    dataset = describe(root, info, sorted(episodes, key=lambda episode: episode.index))
+    # A recorder updates the totals after every episode, but the list only now and then.
+    if is_v3 and (info.total_episodes or 0) > len(episodes) and any(map(is_unclosed, root.glob("data/*/*.parquet"))):
+        raise unfinished
+    if not episodes:
+        raise unfinished if info.total_episodes else UserError(f"{root} has no episodes.")
+    if len({episode.index for episode in episodes}) < len(episodes) or min(entry.length for entry in episodes) < 1:
+        raise UserError(f"{root} is damaged: its metadata lists an episode twice, or one with no frames.")
+    return dataset
