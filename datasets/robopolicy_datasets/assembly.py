@@ -1,0 +1,137 @@
+"""What writing LeRobot v2.1 and v3.0 share: stage the episodes, lay them out, describe them and read them back."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Protocol
+
+import av
+
+from robopolicy.files import write_json
+from robopolicy.progress import Advance
+from robopolicy.spec import Spec
+from robopolicy_datasets.dataset import open_dataset
+from robopolicy_datasets.encoding import Codec, stored_checksum
+from robopolicy_datasets.episode import IMAGE_PREFIX, Episode
+from robopolicy_datasets.staged import Staged, read_staged, stage
+from robopolicy_datasets.staging import Written, published, stage_episodes, staging_folder
+from robopolicy_datasets.statistics import Totals, as_lists
+
+CHUNK_FILES = 1000
+"""The most files in one `chunk-NNN` folder."""
+
+
+class Layout(Protocol):
+    """Where one version of the format puts rows, video and the list of episodes."""
+
+    def add(self, episode: Staged) -> None: ...
+
+    def finish(self, tasks: Sequence[str]) -> dict[str, Any]:
+        """Close the files, and return this version's own fields of info.json."""
+
+
+def write_lerobot(
+    path: Path,
+    spec: Spec,
+    episodes: Iterable[Episode],
+    *,
+    layout: Callable[[Path, int, Sequence[str]], Layout],
+    robot_type: str | None = None,
+    codec: Codec | None = None,
+    names: Mapping[str, Any] | None = None,
+    provenance: Mapping[str, Any] | None = None,
+    job: str | None = None,
+    advance: Advance | None = None,
+) -> Written:
+    """Write a dataset, which appears at `path` only once it is whole and has been read back.
+
+    Args:
+        layout: made from the folder, the rate and the videos' keys.
+        codec: encode all video with this. Otherwise video is copied where it can be, and the rest is H.264.
+        names: of the dimensions of extra columns, by column.
+        provenance: kept in meta/robopolicy.json. It is read after the last episode.
+        job: identifies the source and the settings, so that an interrupted write can resume.
+        advance: called with the number of episodes done.
+    """
+    video_keys = [IMAGE_PREFIX + camera for camera in spec.cameras]
+    with staging_folder(path, job) as work:
+        folders, frames = stage_episodes(episodes, spec, work, partial(stage, spec=spec, codec=codec), advance)
+        with published(path, work) as root:
+            root.mkdir()
+            files, totals = layout(root, spec.fps, video_keys), Totals(frames, work)
+            tasks: dict[str, int] = {}
+            origins, splits, copied = [], [], 0
+            for episode in read_staged(folders, spec.fps, tasks):
+                files.add(episode)
+                totals.add(episode.numbers(), episode.histograms())
+                origins.append(episode.record.name)
+                splits.append(episode.record.split)
+                copied += sum(clip.copied for clip in episode.record.clips.values())
+            info = files.finish(list(tasks)) | {"robot_type": robot_type, "fps": spec.fps, "chunks_size": CHUNK_FILES}
+            info |= {"total_episodes": len(folders), "total_frames": frames, "total_tasks": len(tasks)}
+            info |= {"splits": _split_ranges(splits), "features": _features(episode, spec, names or {})}
+            ours = {"format_version": 1, "spec": spec, **(provenance or {})}
+            write_json(root / "meta/info.json", info)
+            write_json(root / "meta/stats.json", as_lists(totals.statistics()))
+            write_json(root / "meta/robopolicy.json", ours | ({"source_episodes": origins} if any(origins) else {}))
+            _read_back(root, folders)
+    return Written(len(folders), frames, copied)
+
+
+def _read_back(root: Path, folders: Sequence[Path]) -> None:
+    """Find every episode as a reader would, and compare its values and its encoded frames with what was staged."""
+    dataset = open_dataset(root)
+    videos: dict[str, tuple[Path, av.container.InputContainer]] = {}
+    for entry, episode in zip(dataset.episodes, read_staged(folders, dataset.spec.fps, {}), strict=True):
+        wrong = [
+            key for key, values in episode.numbers().items() if dataset.column(entry, key).tobytes() != values.tobytes()
+        ]
+        for camera, key in dataset.camera_keys.items():
+            clip = dataset.clip(entry, camera)
+            if key not in videos or videos[key][0] != clip.path:
+                videos[key] = clip.path, av.open(str(clip.path))
+            if (
+                stored_checksum(videos[key][1], clip.start / clip.fps, clip.length)
+                != episode.record.clips[key].checksum
+            ):
+                wrong.append(key)
+        if wrong:
+            raise OSError(f"{', '.join(wrong)} of episode {entry.index} did not read back as written. Check the disk.")
+    for _, container in videos.values():
+        container.close()
+
+
+def _features(first: Staged, spec: Spec, names: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The `features` of info.json. `names` are those of dimensions in columns that the spec does not cover."""
+    known = {"observation.state": spec.state, "action": spec.action, "sim_state": spec.sim_state}
+    names = dict(names) | {column: list(values) if any(values) else None for column, values in known.items()}
+    features: dict[str, dict[str, Any]] = {
+        column: {
+            "dtype": "string" if values.dtype.kind == "U" else values.dtype.name,
+            "shape": values.shape[1:],
+            "names": names.get(column),
+        }
+        for column, values in first.columns.items()
+    }
+    for (key, clip), (height, width) in zip(first.record.clips.items(), spec.cameras.values(), strict=True):
+        video = {"height": height, "width": width, "channels": 3, "codec": clip.codec, "pix_fmt": clip.pixel_format}
+        video |= {"fps": spec.fps, "is_depth_map": False}
+        features[key] = {
+            "dtype": "video",
+            "shape": (height, width, 3),
+            "names": ("height", "width", "channels"),
+            "info": {f"video.{name}": value for name, value in video.items()} | {"has_audio": False},
+        }
+    return features
+
+
+def _split_ranges(splits: Sequence[str]) -> dict[str, str]:
+    """Each episode's split as info.json has them: {"train": "0:25"}, or "0:3,5:9" where splits are interleaved."""
+    ranges: dict[str, list[str]] = {}
+    start = 0
+    for split, run in groupby(splits):
+        stop = start + len(list(run))
+        ranges.setdefault(split, []).append(f"{start}:{stop}")
+        start = stop
+    return {split: ",".join(parts) for split, parts in ranges.items()}

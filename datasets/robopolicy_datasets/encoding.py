@@ -1,0 +1,171 @@
+"""Writing video: encode an episode's clip or copy it from its source, read it back, and join clips into files."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Literal
+
+import av
+import msgspec
+import numpy as np
+from av.container import InputContainer, OutputContainer
+from av.video.stream import VideoStream
+
+from robopolicy.arrays import Pixels
+from robopolicy.errors import UserError
+from robopolicy.spec import ImageSize
+from robopolicy_datasets.decoding import video_index
+from robopolicy_datasets.episode import Images, VideoFrames
+from robopolicy_datasets.statistics import pixel_histogram
+
+Codec = Literal["h264", "av1", "lossless"]
+
+# Every second frame is a keyframe, as in LeRobot's own files, so that a random frame is quick to reach.
+ENCODERS: dict[Codec, tuple[str, dict[str, str]]] = {
+    "h264": ("libx264", {"g": "2", "crf": "23", "preset": "veryfast"}),
+    "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "fast-decode=0:lp=1"}),
+    "lossless": ("libx264rgb", {"g": "2", "qp": "0", "preset": "ultrafast"}),
+}
+_COPIED_CODECS = ("h264", "hevc", "av1")  # Those that LeRobot accepts.
+_SAMPLED_FRAMES = 16  # of each clip, for its pixel statistics
+
+
+class Clip(msgspec.Struct):
+    """What reading back one episode's video showed.
+
+    Attributes:
+        header: equal for clips that can share a file.
+        checksum: of the encoded frames.
+        histogram: (3, 256) shares of each pixel level, in evenly spaced frames.
+    """
+
+    codec: str
+    pixel_format: str
+    header: str
+    checksum: int
+    histogram: list[list[float]]
+    copied: bool
+
+
+def write_clip(frames: Images, path: Path, size: ImageSize, fps: int, codec: Codec | None) -> Clip:
+    """Write one camera's episode and decode it again. With no `codec`, video is copied where it can be, else H.264."""
+    copied = codec is None and isinstance(frames, VideoFrames) and _copy(frames, path, size, fps)
+    if not copied:
+        _encode(frames, path, size, fps, codec or "h264")
+    return _read_back(path, len(frames), copied)
+
+
+def _encode(frames: Images, path: Path, size: ImageSize, fps: int, codec: Codec) -> None:
+    os.environ.setdefault("SVT_LOG", "1")  # Or the AV1 encoder prints a banner for every clip.
+    encoder, options = ENCODERS[codec]
+    with av.open(str(path), "w") as output:
+        stream = output.add_stream(encoder, rate=fps, options=options)
+        assert isinstance(stream, VideoStream)
+        stream.height, stream.width = size
+        odd = codec == "h264" and any(side % 2 for side in size)  # H.264's 4:2:0 colour needs even sides.
+        stream.pix_fmt = "rgb24" if codec == "lossless" else "yuv444p" if odd else "yuv420p"
+        stream.codec_context.thread_count = 1  # Clips are encoded side by side, which wastes less.
+        for frame in checked(frames, size):
+            output.mux(stream.encode(av.VideoFrame.from_numpy_buffer(frame, format="rgb24")))
+        output.mux(stream.encode())
+
+
+def checked(frames: Images, size: ImageSize) -> Iterator[Pixels]:
+    """Yield the frames, refusing any that an encoder would silently rescale."""
+    for index, frame in enumerate(frames):
+        if frame.shape != (*size, 3) or frame.dtype != np.uint8:
+            raise UserError(f"frame {index} is {frame.dtype} {frame.shape}, where uint8 {(*size, 3)} is expected")
+        yield np.ascontiguousarray(frame)
+
+
+def _packets(container: InputContainer) -> Iterator[av.Packet]:
+    return (packet for packet in container.demux(video=0) if packet.size)
+
+
+def _packets_from(container: InputContainer, pts: int, count: int) -> Iterator[av.Packet]:
+    container.seek(pts, stream=container.streams.video[0])
+    return islice(dropwhile(lambda packet: packet.pts != pts, _packets(container)), count)
+
+
+def _copy(frames: VideoFrames, path: Path, size: ImageSize, fps: int) -> bool:
+    """Copy the encoded frames, unless they depend on frames outside the episode. Returns whether it did."""
+    index = video_index(frames.path)
+    times = index.pts[frames.rows.start : frames.rows.stop].tolist()
+    if index.size != size or len(times) != len(frames):
+        return False
+    with av.open(str(frames.path.absolute())) as source:
+        stream = source.streams.video[0]
+        if stream.codec.canonical_name not in _COPIED_CODECS:
+            return False
+        # Packets are stored in the order that they are decoded in, which may not be the order that they are shown in.
+        packets = list(_packets_from(source, times[0], len(times)))
+        if sorted(packet.pts or 0 for packet in packets) != times or not packets[0].is_keyframe:
+            return False
+        order = np.searchsorted(times, [packet.pts or 0 for packet in packets]).tolist()
+        delay = max(position - shown for position, shown in enumerate(order))
+        with av.open(str(path), "w") as output:
+            copy = output.add_stream_from_template(stream, opaque=True)
+            copy.time_base = Fraction(1, fps)
+            for position, (packet, shown) in enumerate(zip(packets, order, strict=True)):
+                _mux(output, copy, packet, shown, position - delay, fps)
+    return True
+
+
+def _mux(output: OutputContainer, stream: VideoStream, packet: av.Packet, shown: int, decoded: int, fps: int) -> None:
+    """Times are whole frame counts, so they cannot drift however long the file grows."""
+    packet.stream, packet.time_base = stream, Fraction(1, fps)
+    packet.pts, packet.dts, packet.duration = shown, decoded, 1
+    output.mux(packet)
+
+
+def _read_back(path: Path, length: int, copied: bool) -> Clip:
+    sampled = set(np.linspace(0, length - 1, _SAMPLED_FRAMES).round().tolist())
+    histogram, checksum, decoded, delay = np.zeros((3, 256)), 0, 0, None
+    with av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        stream.codec_context.thread_count = 1
+        for packet in container.demux(stream):
+            if packet.size:
+                checksum = zlib.crc32(packet, checksum)
+                delay = packet.dts if delay is None else delay
+            for frame in stream.decode(packet):
+                if decoded in sampled:
+                    histogram += pixel_histogram(frame.to_ndarray(format="rgb24").astype(np.uint8, copy=False))
+                decoded += 1
+        if decoded != length:
+            raise UserError(f"its video holds {decoded} frames for {length} steps")
+        codec, pixel_format = stream.codec.canonical_name, str(stream.pix_fmt)
+        header = f"{codec} {pixel_format} {delay} {(stream.codec_context.extradata or b'').hex()}"
+    shares = histogram / histogram.sum(1, keepdims=True)
+    return Clip(codec, pixel_format, header, checksum, shares.tolist(), copied)
+
+
+def join_clips(clips: Sequence[Path], path: Path, fps: int) -> None:
+    """Put clips that have one header end to end, without decoding them."""
+    written = 0
+    with av.open(str(path), "w", options={"movflags": "faststart"}) as output:
+        for clip in clips:
+            with av.open(str(clip)) as source:
+                stream = source.streams.video[0]
+                if not written:
+                    joined = output.add_stream_from_template(stream, opaque=True)
+                    joined.time_base = Fraction(1, fps)
+                assert stream.time_base
+                first, frames_a_tick = written, stream.time_base * fps
+                for packet in _packets(source):
+                    shown, decoded = (first + round((time or 0) * frames_a_tick) for time in (packet.pts, packet.dts))
+                    _mux(output, joined, packet, shown, decoded, fps)
+                    written += 1
+
+
+def stored_checksum(container: InputContainer, start: float, length: int) -> int:
+    """The checksum of the `length` encoded frames that a reader finds by seeking to `start` seconds."""
+    stream = container.streams.video[0]
+    assert stream.time_base
+    checksum = 0
+    for packet in _packets_from(container, round(start / stream.time_base), length):
+        checksum = zlib.crc32(packet, checksum)
+    return checksum

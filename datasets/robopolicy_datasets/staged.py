@@ -1,0 +1,108 @@
+"""An episode on its way into a LeRobot dataset: its clips encoded, and its columns in a record beside them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import av
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from robopolicy.arrays import Floats
+from robopolicy.errors import UserError
+from robopolicy.spec import Spec
+from robopolicy_datasets.encoding import Clip, Codec, write_clip
+from robopolicy_datasets.episode import IMAGE_PREFIX, Episode
+from robopolicy_datasets.statistics import Statistics, pixel_statistics, value_statistics
+
+type Columns = dict[str, NDArray[Any]]
+
+
+class Record(msgspec.Struct):
+    """What was staged. `columns` holds each array's dtype, shape and bytes; `task_rows` index into `tasks`."""
+
+    name: str
+    split: str
+    tasks: list[str]
+    task_rows: list[int]
+    columns: dict[str, tuple[str, tuple[int, ...], bytes]]
+    clips: dict[str, Clip]
+
+
+def stage(episode: Episode, folder: Path, spec: Spec, codec: Codec | None) -> None:
+    clips = {}
+    for camera, size in spec.cameras.items():
+        path = folder / f"{len(clips)}.mp4"
+        try:
+            clips[IMAGE_PREFIX + camera] = write_clip(episode.images[camera], path, size, spec.fps, codec)
+        except (UserError, av.InvalidDataError, av.error.ExternalError, av.error.ValueError) as error:
+            raise UserError(f"camera '{camera}': {error}") from error
+    step_tasks = [episode.task] * len(episode) if isinstance(episode.task, str) else episode.task
+    tasks: dict[str, int] = {}
+    task_rows = [tasks.setdefault(str(task), len(tasks)) for task in step_tasks]
+    columns = {name: (values.dtype.str, values.shape, values.tobytes()) for name, values in episode.columns().items()}
+    record = Record(episode.name, episode.split, list(tasks), task_rows, columns, clips)
+    (folder / "record").write_bytes(msgspec.msgpack.encode(record))
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A staged episode with its place in the dataset. `columns` include LeRobot's time and index columns."""
+
+    index: int
+    rows: range
+    folder: Path
+    record: Record
+    columns: Columns
+
+    def clip_path(self, key: str) -> Path:
+        return self.folder / f"{list(self.record.clips).index(key)}.mp4"
+
+    def numbers(self) -> Columns:
+        return {name: values for name, values in self.columns.items() if values.dtype.kind != "U"}
+
+    def histograms(self) -> dict[str, Floats]:
+        """Each camera's pixel levels, weighted by the episode's length so that they add up over episodes."""
+        return {key: np.array(clip.histogram) * len(self.rows) for key, clip in self.record.clips.items()}
+
+    def statistics(self) -> dict[str, Statistics]:
+        return {name: value_statistics(values) for name, values in self.numbers().items()} | {
+            key: pixel_statistics(histogram, len(self.rows)) for key, histogram in self.histograms().items()
+        }
+
+
+def read_staged(folders: Sequence[Path], fps: int, tasks: dict[str, int]) -> Iterator[Staged]:
+    """Yield the episodes in order, adding their instructions to `tasks`, which numbers them."""
+    rows = range(0)
+    for index, folder in enumerate(folders):
+        record = msgspec.msgpack.decode((folder / "record").read_bytes(), type=Record)
+        rows = range(rows.stop, rows.stop + len(record.task_rows))
+        steps = np.arange(len(rows))[:, None]
+        task_numbers = np.array([tasks.setdefault(task, len(tasks)) for task in record.tasks])
+        columns = {
+            name: np.frombuffer(data, dtype).reshape(shape) for name, (dtype, shape, data) in record.columns.items()
+        }
+        columns |= {
+            "timestamp": (steps / fps).astype(np.float32),
+            "frame_index": steps,
+            "episode_index": np.full_like(steps, index),
+            "index": steps + rows.start,
+            "task_index": task_numbers[record.task_rows, None],
+        }
+        yield Staged(index, rows, folder, record, columns)
+
+
+def nested(values: NDArray[Any]) -> pa.Array:
+    """A (rows, ...) array as Arrow lists of lists."""
+    array = pa.array(values.ravel())
+    for size in reversed(values.shape[1:]):
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
+    return array
+
+
+def rows_table(columns: Columns) -> pa.Table:
+    """LeRobot stores a column of shape (1,) as plain values."""
+    return pa.table({name: nested(rows[:, 0] if rows.shape[1:] == (1,) else rows) for name, rows in columns.items()})
