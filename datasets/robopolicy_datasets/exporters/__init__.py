@@ -1,0 +1,1 @@
+"""Writers of other formats, for people whose other tools need them."""

@@ -1,0 +1,25 @@
+"""One reader a format. Each module has `recognises(path)`, which looks at content, and `read(path, request)`."""
+
+from importlib import import_module
+from pathlib import Path
+
+from robopolicy.errors import UserError
+from robopolicy_datasets.source import Request, Source
+
+READERS = {
+    "replay_buffer": "diffusion_policy and UMI zarr",
+}
+"""What each module reads, in the order that they are asked."""
+
+
+def open_source(path: Path, request: Request) -> Source:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if not (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
+        raise UserError(f"{path} is empty.")
+    for name in READERS:
+        reader = import_module(f"{__name__}.{name}")
+        if reader.recognises(path):
+            source: Source = reader.read(path, request)
+            return source
+    raise UserError(f"{path} is in no format that robopolicy reads. Those are: {'; '.join(READERS.values())}.")
