@@ -1,1 +1,15 @@
-"""Simulated tasks."""
+"""Simulated tasks. Importing this package registers each with Gymnasium as `robopolicy/<name>-v0`."""
+
+import gymnasium
+
+from robopolicy_sims.tasks import TASKS, make_expert, make_task
+
+__all__ = ["TASKS", "make_expert", "make_task"]
+
+for _name in TASKS:
+    gymnasium.register(
+        f"robopolicy/{_name}-v0",
+        entry_point="robopolicy_sims.gym_envs:TaskEnv",
+        vector_entry_point="robopolicy_sims.gym_envs:TaskVectorEnv",
+        kwargs={"task": _name},
+    )

@@ -1,0 +1,94 @@
+"""`robopolicy collect`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from robopolicy.cli.arguments import PathArgument, require_positive
+from robopolicy.cli.policies import load
+from robopolicy.contracts import Observation
+from robopolicy.errors import UserError
+from robopolicy.evaluation.recording import EpisodeRecorder, Recording
+from robopolicy.evaluation.rollouts import run_episodes
+from robopolicy.files import require_unused
+from robopolicy.progress import progress
+from robopolicy.seeds import Purpose, episode_seeds
+from robopolicy_datasets.episode import Episode
+from robopolicy_datasets.writer import write_dataset
+from robopolicy_sims import make_task
+
+_BATCH = 32  # episodes run at once, and held in memory until they are written
+
+
+class Collected(msgspec.Struct):
+    dataset: str
+    episodes: int
+    frames: int
+    successes: int
+
+    def __rich__(self) -> str:
+        return f"Wrote {self.episodes} episodes ({self.successes} successful, {self.frames} frames) to {self.dataset}"
+
+
+def collect(
+    task: str,
+    /,
+    *,
+    out: PathArgument,
+    episodes: int = 30,
+    policy: PathArgument = "expert",
+    image_size: int | None = None,
+    seed: int = 0,
+) -> Collected:
+    """Record episodes of a task as a LeRobot v3 dataset.
+
+    The expert's failed attempts are left out and made up for. Any other policy's are kept, with their outcome.
+
+    Args:
+        task: see `robopolicy list tasks`.
+        out: the dataset's folder, which must not exist yet.
+        episodes: how many to record.
+        policy: who acts: expert, a run or a bundle.
+        image_size: pixels on each side of every camera's image; the task's own size by default.
+        seed: chooses the starts.
+    """
+    require_positive(episodes=episodes, image_size=image_size)
+    require_unused(Path(out))
+    actor, demonstrating = load(str(policy), task), str(policy) == "expert"
+    cameras = make_task(task, 1).spec.cameras
+    simulation = make_task(
+        task, min(episodes, _BATCH), dict.fromkeys(cameras, (image_size, image_size)) if image_size else cameras
+    )
+    result = Collected(str(out), 0, 0, 0)
+
+    def recorded() -> Iterator[Episode]:
+        recorder, attempts = EpisodeRecorder(simulation), 0
+        while result.episodes < episodes:
+            seeds = episode_seeds(Purpose.DEMONSTRATE, seed, min(_BATCH, episodes - result.episodes), attempts)
+            attempts += len(seeds)
+            if attempts > 10 * episodes:
+                raise UserError(f"The expert succeeded only {result.episodes} times in {attempts} attempts at {task}.")
+            for outcome in sorted(run_episodes(simulation, actor, seeds, recorder), key=lambda outcome: outcome.seed):
+                recording = recorder.recordings.pop(outcome.seed)
+                if outcome.success or not demonstrating:
+                    result.episodes += 1
+                    result.frames += outcome.steps
+                    result.successes += outcome.success
+                    advance(result.episodes)
+                    yield _episode(recording, simulation.instruction)
+
+    with progress("Recording", episodes) as advance:
+        write_dataset(Path(out), simulation.spec, recorded(), robot_type=task, lossless=True)
+    return result
+
+
+def _episode(recording: Recording, instruction: str) -> Episode:
+    frames = Observation.join(recording.frames)
+    steps = {
+        name: np.concatenate([getattr(step, name) for step in recording.steps])
+        for name in ("action", "reward", "success", "terminated", "truncated")
+    }
+    images = {camera: pixels[:, 0] for camera, pixels in frames.images.items()}
+    return Episode(state=frames.state[:, 0], images=images, sim_state=frames.sim_state, task=instruction, **steps)  # type: ignore[arg-type]

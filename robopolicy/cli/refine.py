@@ -1,0 +1,113 @@
+"""`robopolicy refine`."""
+
+import hashlib
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, get_type_hints
+
+import msgspec
+import torch
+
+from robopolicy.cli.arguments import PathArgument, require_positive
+from robopolicy.cli.policies import load_run
+from robopolicy.contracts import Task
+from robopolicy.errors import look_up
+from robopolicy.methods import METHODS
+from robopolicy.progress import note
+from robopolicy.recipes import decode, help_for
+from robopolicy.seeds import require_seed
+from robopolicy.spec import require_match
+from robopolicy.training import refinement
+from robopolicy.training.run import open_run, require_startable
+from robopolicy_sims import TASKS, make_task
+
+
+class Refined(refinement.Verdict):
+    run: str
+    method: str
+
+    def __rich__(self) -> str:
+        verdict = "The refined policy is in" if self.improved else "It did not beat the base, so the base is what is in"
+        return (
+            f"Base     {self.base}\nRefined  {self.refined}\n"
+            f"Paired p = {self.comparison.p_value:.2g}, after {self.env_steps:,} steps in {self.seconds:.0f} s.\n"
+            f"{verdict} {self.run}"
+        )
+
+
+def settings_help() -> dict[str, str]:
+    texts: dict[str, str] = {}
+    defaults: dict[str, list[str]] = {}
+    for method in METHODS:
+        schema = _classes(method)[1]
+        texts |= help_for(schema)
+        for field in msgspec.structs.fields(schema):
+            defaults.setdefault(field.name, []).append(f"{method}: {field.default}")
+    return {name: f"{text} ({', '.join(defaults[name])})" for name, text in texts.items()}
+
+
+def refine(
+    policy: PathArgument,
+    /,
+    *,
+    task: str,
+    out: PathArgument,
+    method: str | None = None,
+    minutes: float | None = None,
+    check_episodes: int = 256,
+    seed: int = 0,
+    resume: bool = False,
+    wandb: str | None = None,
+    **settings: object,
+) -> Refined:
+    """Improve a policy by RL in a simulated task. The result is the base itself unless a paired test shows a gain.
+
+    Args:
+        policy: a run.
+        task: see `robopolicy list tasks`.
+        out: the new run's folder, which must not exist yet.
+        method: see `robopolicy list methods`; by default, the one that suits the task.
+        minutes: learn for this long, instead of for --env-steps.
+        check_episodes: episodes in each check of a checkpoint, and in the final test against the base.
+        seed: sets the training starts, the first weights and the exploration.
+        resume: continue an unfinished run in --out.
+        wandb: also log to this Weights & Biases project.
+    """
+    require_positive(minutes=minutes, check_episodes=check_episodes)
+    require_seed(seed)
+    suited = look_up("task", task, TASKS).method
+    method_class, schema = _classes(method or suited)
+    config = decode(schema, settings)
+    require_startable(Path(out), resume)
+    base = load_run(policy, "Refining")
+
+    def simulation(num_envs: int) -> Task:
+        return make_task(task, num_envs, base.spec.cameras)
+
+    task_spec = simulation(1).spec
+    require_match(base.spec, str(policy), task_spec, task)
+    if method is None:
+        note(f"Method: {suited}, the default for {task}. {METHODS[suited].summary}")
+    torch.manual_seed(seed)
+    learner = method_class(base, config, len(task_spec.sim_state))
+    request = {
+        "command": "refine",
+        "base": hashlib.sha256((Path(policy) / "policy.safetensors").read_bytes()).hexdigest()[:12],
+        "task": task,
+        "method": method or suited,
+        "minutes": minutes,
+        "check_episodes": check_episodes,
+        "seed": seed,
+        **msgspec.to_builtins(config),
+    }
+    with open_run(Path(out), request, resume, wandb) as run:
+        verdict = refinement.refine(
+            base, learner, simulation, run, seed=seed, minutes=minutes, check_episodes=check_episodes
+        )
+    return Refined(**msgspec.structs.asdict(verdict), run=str(out), method=method or suited)
+
+
+def _classes(method: str) -> tuple[Any, type[msgspec.Struct]]:
+    """A method's class, and the class of its config."""
+    method_class = resolve_name(look_up("method", method, METHODS).method)
+    return method_class, get_type_hints(method_class.__init__)["config"]

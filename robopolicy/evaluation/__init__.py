@@ -1,0 +1,1 @@
+"""Running episodes, and the statistics and report that compare policies."""

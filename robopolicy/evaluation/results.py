@@ -1,0 +1,81 @@
+"""Success rates with intervals, and the paired test between two policies."""
+
+import math
+from collections.abc import Callable
+from statistics import NormalDist, fmean
+
+import msgspec
+
+from robopolicy.arrays import Ints
+from robopolicy.contracts import Policy, Task
+from robopolicy.evaluation.rollouts import Outcome, run_episodes
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+class Result(msgspec.Struct):
+    """One policy on one list of starts."""
+
+    name: str
+    successes: int
+    episodes: int
+    interval: tuple[float, float]  # Wilson, 95%
+    outcomes: list[bool]  # in the order of the starts
+    mean_best_score: float
+    mean_seconds: float | None  # of the episodes that succeeded
+
+    @property
+    def rate(self) -> float:
+        return self.successes / self.episodes
+
+    def __str__(self) -> str:
+        return f"{self.rate:.1%} ({self.successes}/{self.episodes}; {self.interval[0]:.1%} to {self.interval[1]:.1%})"
+
+
+class Comparison(msgspec.Struct):
+    first: str
+    second: str
+    only_first: int  # starts from which the first policy succeeded and the second did not
+    only_second: int
+    p_value: float  # McNemar's exact test, two-sided
+
+
+def measure(
+    task: Task,
+    policy: Policy,
+    seeds: Ints,
+    name: str = "",
+    on_progress: Callable[[int], None] | None = None,
+) -> Result:
+    finished: dict[int, Outcome] = {}
+    for outcome in run_episodes(task, policy, seeds):
+        finished[outcome.seed] = outcome
+        if on_progress:
+            on_progress(len(finished))
+    outcomes = [finished[seed] for seed in seeds.tolist()]
+    seconds = [outcome.steps / task.spec.fps for outcome in outcomes if outcome.success]
+    return Result(
+        name=name,
+        successes=len(seconds),
+        episodes=len(outcomes),
+        interval=wilson_interval(len(seconds), len(outcomes)),
+        outcomes=[outcome.success for outcome in outcomes],
+        mean_best_score=fmean(outcome.best_score for outcome in outcomes),
+        mean_seconds=fmean(seconds) if seconds else None,
+    )
+
+
+def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
+    centre = (successes + _Z**2 / 2) / (episodes + _Z**2)
+    half = _Z * math.sqrt(successes * (episodes - successes) / episodes + _Z**2 / 4) / (episodes + _Z**2)
+    return (centre - half if successes else 0.0), (centre + half if successes < episodes else 1.0)
+
+
+def compare(first: Result, second: Result) -> Comparison:
+    """Only starts on which the two differ carry evidence: were they equally good, each would win half of those."""
+    from scipy.special import bdtr
+
+    pairs = list(zip(first.outcomes, second.outcomes, strict=True))
+    only_first, only_second = pairs.count((True, False)), pairs.count((False, True))
+    p_value = min(1.0, 2 * float(bdtr(min(only_first, only_second), only_first + only_second, 0.5)))
+    return Comparison(first.name, second.name, only_first, only_second, p_value)

@@ -1,0 +1,124 @@
+"""Plays action chunks in a task through the executor. Evaluation, recording and RL all run episodes this way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from robopolicy.arrays import Bools, Floats, Ints
+from robopolicy.contracts import Observation, Policy, Step, Task, all_ids
+from robopolicy.errors import UserError
+from robopolicy.executor import ChunkExecutor
+from robopolicy.spec import require_match
+
+
+class Watcher(Protocol):
+    """Sees every control step, to record it."""
+
+    def started(self, ids: Ints, seeds: Ints) -> None: ...
+
+    def stepped(self, ids: Ints, step: Step) -> None: ...
+
+
+@dataclass(frozen=True)
+class Played:
+    """What one chunk did. After an episode's end `rewards` is zero, and `actions` holds what would have come next:
+    any other padding would show a critic which chunks ended in success.
+    """
+
+    actions: Floats  # (B, execute, A), as executed
+    rewards: Floats  # (B, execute)
+    steps: Ints  # (B,), control steps really taken
+    success: Bools
+    terminated: Bools
+    truncated: Bools
+    best_score: Floats
+
+    @property
+    def ended(self) -> Bools:
+        return self.terminated | self.truncated
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seed: int
+    success: bool
+    steps: int
+    best_score: float
+
+
+class Player:
+    def __init__(self, task: Task, policy: Policy, watcher: Watcher | None = None) -> None:
+        require_match(policy.spec, "The policy", task.spec, "the task")
+        self._task = task
+        self._executor = ChunkExecutor(policy.spec, policy.timing, task.num_envs)
+        self._watcher = watcher
+
+    def start(self, ids: Ints, seeds: Ints) -> None:
+        self._task.reset(ids, seeds)
+        self._executor.start(ids, seeds, self._task.observe(ids))
+        if self._watcher:
+            self._watcher.started(ids, seeds)
+
+    def observation(self, ids: Ints) -> Observation:
+        """After an episode's end, this is its true last observation until `start` is called again."""
+        return self._executor.observation(ids)
+
+    def play(self, ids: Ints, chunks: Floats) -> Played:
+        """Execute the first steps of `chunks` (B, H, A), stopping each environment where its episode ends."""
+        if not np.isfinite(chunks).all():
+            raise UserError("The policy gave an action that is not a finite number. Its weights may have diverged.")
+        timing, count = self._executor.timing, len(ids)
+        played = Played(
+            actions=np.clip(chunks[:, : timing.execute], *self._task.action_limits),
+            rewards=np.zeros((count, timing.execute), np.float32),
+            steps=np.zeros(count, np.int64),
+            success=np.zeros(count, bool),
+            terminated=np.zeros(count, bool),
+            truncated=np.zeros(count, bool),
+            best_score=np.zeros(count),
+        )
+        self._executor.submit(ids, chunks)
+        rows = all_ids(count)
+        for offset in range(timing.execute):
+            live = ids[rows]
+            step = self._task.step(live, self._executor.next_actions(live))
+            played.actions[rows, offset] = step.action
+            played.rewards[rows, offset] = step.reward
+            played.steps[rows] += 1
+            played.success[rows] = step.success
+            played.terminated[rows] = step.terminated
+            played.truncated[rows] = step.truncated
+            played.best_score[rows] = np.maximum(played.best_score[rows], step.score)
+            if timing.history > 1:
+                self._executor.record(live, self._task.observe(live))
+            if self._watcher:
+                self._watcher.stepped(live, step)
+            rows = rows[~(step.terminated | step.truncated)]
+            if not len(rows):
+                break
+        if timing.history == 1:  # The frames in between would never be seen, so they are not rendered.
+            self._executor.record(ids, self._task.observe(ids))
+        return played
+
+
+def run_episodes(task: Task, policy: Policy, seeds: Ints, watcher: Watcher | None = None) -> Iterator[Outcome]:
+    """Run one episode for each seed, to its end, and yield the outcomes as they finish."""
+    player = Player(task, policy, watcher)
+    running = np.zeros(task.num_envs, bool)
+    seed, steps = np.zeros((2, task.num_envs), np.int64)
+    best_score = np.zeros(task.num_envs)
+    while len(seeds) or running.any():
+        free = np.flatnonzero(~running)[: len(seeds)]
+        if len(free):
+            seed[free], seeds = seeds[: len(free)], seeds[len(free) :]
+            running[free], steps[free], best_score[free] = True, 0, 0
+            player.start(free, seed[free])
+        ids = np.flatnonzero(running)
+        played = player.play(ids, policy.sample(player.observation(ids))[:, 0])
+        steps[ids] += played.steps
+        best_score[ids] = np.maximum(best_score[ids], played.best_score)
+        for env, success in zip(ids[played.ended], played.success[played.ended], strict=True):
+            running[env] = False
+            yield Outcome(int(seed[env]), bool(success), int(steps[env]), float(best_score[env]))

@@ -1,0 +1,20 @@
+"""RL methods, one a file. Each file has a `Config` and a `robopolicy.policy.method.Method`; none is imported until used."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    method: str  # "module:class"
+    summary: str
+
+
+METHODS = {
+    "residual": Entry(
+        "robopolicy.methods.residual:ResidualPPO",
+        "PPO learns a bounded correction to each chunk of the frozen policy. For precision.",
+    ),
+    "best-of-n": Entry(
+        "robopolicy.methods.best_of_n:BestOfNLearning",
+        "A chunk critic, trained online, picks among the frozen policy's samples. For tasks with many ways to go.",
+    ),
+}

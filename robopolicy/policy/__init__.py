@@ -1,0 +1,1 @@
+"""Policies as torch modules: cloned ones, the wrappers that refine them, and their files."""

@@ -1,0 +1,22 @@
+"""Which device and number format to compute in."""
+
+from typing import Literal
+
+import torch
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    """bf16 matrix products; under "auto", only where the hardware has them, since emulation is far slower than fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    enabled = precision == "bf16" or (precision == "auto" and native)
+    # Cached copies of the weights would go stale, since optimizers step inside this context.
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)

@@ -1,0 +1,1 @@
+"""Encoders turn one camera's images into features."""

@@ -1,0 +1,1 @@
+"""Heads turn features and noise into an action chunk."""

@@ -1,0 +1,37 @@
+"""Small networks that heads, wrappers and critics share."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+def mlp(inputs: int, width: int, depth: int, outputs: int) -> nn.Sequential:
+    """`depth` hidden layers, then an output layer that starts at exactly zero."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise([inputs] + [width] * depth):
+        layers += [nn.Linear(before, after), nn.LayerNorm(after), nn.ReLU()]
+    last = nn.Linear(width, outputs)
+    nn.init.zeros_(last.weight)
+    nn.init.zeros_(last.bias)
+    return nn.Sequential(*layers, last)
+
+
+class Standardizer(nn.Module):
+    """Shifts and scales values to about zero mean and unit spread, by statistics that are set once and then frozen."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def fit(self, samples: Tensor, floor: Tensor | float) -> None:
+        """`floor` is the least scale: without it, noise on a value that never varied would become huge."""
+        self.mean.copy_(samples.mean(0))
+        self.scale.copy_(samples.std(0, correction=0).clamp(min=floor))  # type: ignore[arg-type]
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) / self.scale).clamp(-10, 10)

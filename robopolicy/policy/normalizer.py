@@ -1,0 +1,80 @@
+"""The one translation between robot units and the numbers that networks see. It is saved with the weights."""
+
+import torch
+from torch import Tensor, nn
+
+from robopolicy.contracts import Timing
+from robopolicy.policy.layers import Standardizer
+from robopolicy.progress import note
+from robopolicy.spec import Spec
+
+# The least spread that is taken for motion rather than for sensor noise.
+_LEAST_SPREAD = {"degrees": 1.0, "range": 1.0, "pixels": 1.0, "radians": 0.0175}
+_LEAST_CHANGE = 0.1  # of the above, for differences between nearby steps
+
+
+class Normalizer(nn.Module):
+    """An action value that follows a state value is modelled as an offset from it, which needs far less data."""
+
+    follows: Tensor  # (S, A): 1 where that action is an offset from that state value
+
+    def __init__(self, spec: Spec, timing: Timing, angles: tuple[int, ...]) -> None:
+        super().__init__()
+        self._spec = spec
+        self._angles = list(angles)
+        self._plain = [index for index in range(len(spec.state)) if index not in angles]
+        self.state_size = timing.history * (len(spec.state) + len(angles))
+        self.state = Standardizer(self.state_size)
+        self.chunk = Standardizer(timing.horizon, len(spec.action))
+        self.register_buffer("follows", torch.zeros(len(spec.state), len(spec.action)))
+
+    def fit(self, state: Tensor, chunks: Tensor) -> None:
+        """Set the statistics from states (B, T, S) and the chunks (B, H, A) that followed them."""
+        now, action = state[:, -1], chunks[:, 0]
+        spread = now.std(0, correction=0)
+        floor = _LEAST_SPREAD.get(self._spec.units or "") or _typical(spread) / 20
+        for index in torch.nonzero(spread < floor / 10).flatten().tolist():
+            name = self._spec.state[index] or f"State value {index}"
+            note(f"Warning: {name} never moves in this data, so the policy cannot learn what it means.")
+
+        if self._spec.action_mode != "relative":
+            for index in range(min(self.follows.shape)):
+                gap = (action[:, index] - now[:, index]).square().mean().sqrt()
+                self.follows[index, index] = gap < 0.5 * action[:, index].std(correction=0)
+        offsets = chunks - self._anchor(state)
+        self.chunk.fit(offsets, _LEAST_CHANGE * (_LEAST_SPREAD.get(self._spec.units or "") or _typical(offsets.std(0))))
+
+        frame_floor = now.new_tensor([floor] * len(self._plain) + [_LEAST_SPREAD["radians"]] * 2 * len(self._angles))
+        floors = torch.cat([frame_floor, (_LEAST_CHANGE * frame_floor).repeat(state.shape[1] - 1)])
+        self.state.fit(self._motion(state), floors)
+
+    def state_features(self, state: Tensor) -> Tensor:
+        """(B, T, S) in robot units to (B, state_size)."""
+        return self.state(self._motion(state))  # type: ignore[no-any-return]
+
+    def to_unit(self, chunks: Tensor, state: Tensor) -> Tensor:
+        """The first K <= H steps of chunks, (B, K, A) in robot units, as the networks see them."""
+        steps = chunks.shape[1]
+        return (chunks - self._anchor(state) - self.chunk.mean[:steps]) / self.chunk.scale[:steps]
+
+    def to_robot(self, chunks: Tensor, state: Tensor) -> Tensor:
+        return chunks * self.chunk.scale + self.chunk.mean + self._anchor(state)
+
+    def _anchor(self, state: Tensor) -> Tensor:
+        # Not a matrix product, which bf16 or int8 would round.
+        return (state[:, -1, :, None] * self.follows).sum(1, keepdim=True)
+
+    def _motion(self, state: Tensor) -> Tensor:
+        """The newest frame, then how it differs from each older one. Angles become their sine and cosine."""
+        if self._angles:
+            angles = state[..., self._angles]
+            state = torch.cat([state[..., self._plain], angles.sin(), angles.cos()], dim=-1)
+        if state.shape[1] == 1:
+            return state[:, 0]
+        return torch.cat([state[:, -1:], state[:, -1:] - state[:, :-1]], dim=1).flatten(1)
+
+
+def _typical(spread: Tensor) -> float:
+    """A scale for data in unknown units: the median spread of the values that vary at all."""
+    varying = spread[spread > 1e-6]
+    return float(varying.median()) if len(varying) else 1.0

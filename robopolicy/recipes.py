@@ -1,0 +1,96 @@
+"""Recipes: settings that come from a YAML file, from flags or from Python, checked in one place."""
+
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import msgspec
+import yaml
+
+from robopolicy.errors import UserError, look_up, unknown_name
+
+_LARGEST_FILE = 64 * 1024  # bytes; a real recipe is a few hundred
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Rate = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+def doc(text: str) -> msgspec.Meta:
+    """A field's help, for use inside `Annotated`."""
+    return msgspec.Meta(description=text)
+
+
+def built_in_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # A wheel holds the recipes inside the package; a checkout has them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_recipe(recipe: Path | str) -> dict[str, Any]:
+    """The fields of a built-in recipe, by name, or of a YAML file, by path."""
+    path = built_in_recipes().get(str(recipe), Path(recipe))
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise UserError(f"There is no recipe file at {path}. `robopolicy list recipes` shows the built-in ones.")
+        raise unknown_name("recipe", str(recipe), built_in_recipes())
+    return read_yaml(path)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A small file of `name: value` lines."""
+    if path.stat().st_size > _LARGEST_FILE:
+        raise UserError(f"{path} is over {_LARGEST_FILE // 1024} KiB, too large to be a file of settings.")
+    try:
+        with path.open("rb") as file:
+            fields = yaml.load(file, _StrictLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(fields, dict):
+        raise UserError(f"{path} must hold `name: value` lines, such as `steps: 5000`.")
+    return fields
+
+
+def decode[T: msgspec.Struct](schema: type[T], *layers: Mapping[str, object]) -> T:
+    """Check fields against `schema`; a later layer overrides an earlier one.
+
+    Numbers and lists may be text, as flags give them and as YAML reads `1e-3`.
+    """
+    types = {field.name: field.type for field in msgspec.structs.fields(schema)}
+    values: dict[str, object] = {}
+    for typed_name, value in chain.from_iterable(layer.items() for layer in layers):
+        name = _field_name(typed_name)
+        kind = look_up("setting", name, types)
+        if isinstance(value, str | int) and get_origin(get_args(kind)[0]) is tuple:
+            value = str(value).strip("[]").replace(",", " ").split()
+        try:
+            values[name] = msgspec.convert(value, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise UserError(f"The setting '{name}' has a bad value. {error}. ({help_for(schema)[name]})") from error
+    return schema(**values)
+
+
+def help_for(schema: type[msgspec.Struct]) -> dict[str, str]:
+    hints = get_type_hints(schema, include_extras=True)
+    return {name: get_args(hints[name])[-1].description for name in schema.__struct_fields__}
+
+
+def _field_name(typed: object) -> str:
+    """A field may be spelt as its flag is, with hyphens."""
+    return str(typed).replace("-", "_")
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a name that is given twice, where YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if _field_name(key.value) in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(_field_name(key.value))
+        return super().construct_mapping(node, deep)

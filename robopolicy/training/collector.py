@@ -1,0 +1,60 @@
+"""The collector: the one definition of a transition."""
+
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robopolicy.arrays import Ints
+from robopolicy.contracts import Observation, Task, all_ids
+from robopolicy.evaluation.rollouts import Player
+from robopolicy.policy.method import Memo, Method, Transitions
+from robopolicy.seeds import Purpose, episode_seeds
+
+
+class Collector:
+    def __init__(self, task: Task, method: Method, seed: int, episodes: int = 0, env_steps: int = 0) -> None:
+        """`episodes` and `env_steps` are the counts so far, for a resumed run."""
+        self.episodes, self.env_steps = episodes, env_steps
+        self.recent_successes: deque[bool] = deque(maxlen=500)
+        self._method, self._seed = method, seed
+        self._player, self._ids = Player(task, method.policy), all_ids(task.num_envs)
+        self._state, self._chunks, self._memo = self._decide(self._start(self._ids))
+
+    def play_round(self) -> Transitions:
+        """Execute one chunk in every environment, then restart those whose episode ended."""
+        policy, gamma, count = self._method.policy, self._method.config.gamma, len(self._ids)
+        played = self._player.play(self._ids, self._chunks.cpu().numpy())
+        self.env_steps += int(played.steps.sum())
+        self.recent_successes.extend(played.success[played.ended])
+
+        # One batch holds every next observation, which is the true last one where an episode ended, and after those
+        # the first observations of the episodes that replace them.
+        ended = self._ids[played.ended]
+        following = self._player.observation(self._ids)
+        state, chunks, memo = self._decide(
+            Observation.join([following, self._start(ended)]) if len(ended) else following
+        )
+        transitions = Transitions(
+            memo=self._memo,
+            action=policy.normalizer.to_unit(policy.tensor(played.actions), self._state),
+            reward=policy.tensor(played.rewards @ gamma ** np.arange(played.rewards.shape[1])),
+            discount=policy.tensor(gamma**played.steps * ~played.terminated),
+            ended=policy.tensor(played.ended).bool(),
+            next_memo={name: value[:count] for name, value in memo.items()},
+        )
+        rows = self._ids.copy()
+        rows[ended] = count + np.arange(len(ended))
+        self._state, self._chunks = state[rows], chunks[rows]
+        self._memo = {name: value[rows] for name, value in memo.items()}
+        return transitions
+
+    def _start(self, ids: Ints) -> Observation:
+        self._player.start(ids, episode_seeds(Purpose.TRAIN, self._seed, len(ids), first=self.episodes))
+        self.episodes += len(ids)
+        return self._player.observation(ids)
+
+    @torch.no_grad()
+    def _decide(self, observation: Observation) -> tuple[Tensor, Tensor, Memo]:
+        return self._method.policy.tensor(observation.state), *self._method.act(observation)

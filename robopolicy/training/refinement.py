@@ -1,0 +1,125 @@
+"""What surrounds either RL loop: the budget, choosing a checkpoint, resuming, and the verdict against the base."""
+
+import time
+from collections.abc import Callable
+from statistics import fmean
+
+import msgspec
+import torch
+from torch import Tensor
+
+from robopolicy.contracts import Policy, Task
+from robopolicy.evaluation.results import Comparison, Result, compare, measure
+from robopolicy.policy.base import SteerablePolicy
+from robopolicy.policy.compute import autocast
+from robopolicy.policy.method import Method, OnPolicy, with_prefix
+from robopolicy.progress import note, progress
+from robopolicy.seeds import Purpose, episode_seeds
+from robopolicy.training.collector import Collector
+from robopolicy.training.off_policy import OffPolicyLoop
+from robopolicy.training.on_policy import OnPolicyLoop
+from robopolicy.training.run import CHECKPOINT_SECONDS, Run
+
+_CHECKS = 5  # evenly spaced through the budget
+_LOG_SECONDS = 2.0
+_SIGNIFICANCE = 0.05
+_TOO_RARE = 0.02  # a success rate under which a sparse reward teaches next to nothing
+
+
+class Verdict(msgspec.Struct):
+    """The base against the chosen checkpoint, on starts used neither for training nor for choosing it."""
+
+    base: Result
+    refined: Result
+    comparison: Comparison
+    improved: bool
+    env_steps: int
+    seconds: float
+
+
+def refine(
+    base: SteerablePolicy,
+    method: Method,
+    make_task: Callable[[int], Task],
+    run: Run,
+    *,
+    seed: int,
+    minutes: float | None,
+    check_episodes: int,
+) -> Verdict:
+    """Train `method` for its config's steps, or else for `minutes`. The run ends with the base unless it was beaten."""
+    config, policy = method.config, method.policy
+    saved = run.restore(method, method.optimizer)
+    counts = {name: value.item() for name, value in with_prefix(saved, "count.").items()}
+    collector = Collector(
+        make_task(config.num_envs), method, seed, int(counts.get("episodes", 0)), int(counts.get("env_steps", 0))
+    )
+    loop = (
+        OnPolicyLoop(method, method.loop, with_prefix(saved, "data."))
+        if isinstance(method.loop, OnPolicy)
+        else OffPolicyLoop(method, method.loop, with_prefix(saved, "data."))
+    )
+    check_task = make_task(min(check_episodes, config.num_envs))
+    checks, best_success, best = (
+        int(counts.get("checks", 0)),
+        counts.get("best_success", -1.0),
+        with_prefix(saved, "best."),
+    )
+    started = time.monotonic() - counts.get("seconds", 0.0)
+
+    def trial(candidate: Policy, first: int = 0) -> Result:
+        return measure(check_task, candidate, episode_seeds(Purpose.SELECT, seed, check_episodes, first))
+
+    def spent() -> float:
+        share = (time.monotonic() - started) / (60 * minutes) if minutes else collector.env_steps / config.env_steps
+        return min(share, 1.0)
+
+    def log(metrics: dict[str, float]) -> None:
+        run.tracker.log(collector.env_steps, {"seconds": time.monotonic() - started, **metrics})
+
+    last_log = last_checkpoint = time.monotonic()
+    with progress("Refining", 1.0) as advance:
+        while checks <= _CHECKS:
+            if spent() >= checks / _CHECKS:
+                result = trial(policy)
+                log({"success": result.rate, "success_low": result.interval[0], "success_high": result.interval[1]})
+                if checks == 0 and result.rate < _TOO_RARE:
+                    note("Warning: this policy almost never succeeds, so RL has little to go on. Add demonstrations.")
+                if result.rate >= best_success:
+                    best_success, best = (
+                        result.rate,
+                        {name: value.clone() for name, value in policy.state_dict().items()},
+                    )
+                checks = max(checks, int(spent() * _CHECKS)) + 1 if checks else 1
+                continue
+            with autocast(policy.device, config.precision):
+                metrics = loop.iterate(collector, spent())
+            if time.monotonic() - last_log > _LOG_SECONDS and collector.recent_successes:
+                exploring = fmean(collector.recent_successes)
+                log({"exploring_success": exploring, **metrics})
+                advance(spent(), f"{collector.env_steps:,} steps, best {best_success:.0%}, exploring {exploring:.0%}")
+                last_log = time.monotonic()
+            if time.monotonic() - last_checkpoint > CHECKPOINT_SECONDS:
+                counts = {
+                    "episodes": collector.episodes,
+                    "env_steps": collector.env_steps,
+                    "seconds": time.monotonic() - started,
+                    "checks": checks,
+                    "best_success": best_success,
+                }
+                run.save(method, method.optimizer, _loop_state(counts, best, loop.state()))
+                last_checkpoint = time.monotonic()
+        advance(1.0, f"{collector.env_steps:,} steps, best {best_success:.0%}")
+
+    policy.load_state_dict(best)
+    before, after = trial(base, first=check_episodes), trial(policy, first=check_episodes)
+    comparison = compare(before, after)
+    improved = after.successes > before.successes and comparison.p_value < _SIGNIFICANCE
+    run.finish(policy if improved else base)
+    return Verdict(before, after, comparison, improved, collector.env_steps, time.monotonic() - started)
+
+
+def _loop_state(counts: dict[str, float], best: dict[str, Tensor], data: dict[str, Tensor]) -> dict[str, Tensor]:
+    state = {f"count.{name}": torch.tensor(value, dtype=torch.float64) for name, value in counts.items()}
+    state |= {f"best.{name}": value for name, value in best.items()}
+    return state | {f"data.{name}": value for name, value in data.items()}
