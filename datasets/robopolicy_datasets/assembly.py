@@ -40,6 +40,7 @@ def write_lerobot(
     robot_type: str | None = None,
     codec: Codec | None = None,
     names: Mapping[str, Any] | None = None,
+    tasks: Sequence[str] = (),
     provenance: Mapping[str, Any] | None = None,
     job: str | None = None,
     advance: Advance | None = None,
@@ -50,6 +51,7 @@ def write_lerobot(
         layout: made from the folder, the rate and the videos' keys.
         codec: encode all video with this. Otherwise video is copied where it can be, and the rest is H.264.
         names: of the dimensions of extra columns, by column.
+        tasks: instructions to number first, whether or not an episode has them.
         provenance: kept in meta/robopolicy.json. It is read after the last episode.
         job: identifies the source and the settings, so that an interrupted write can resume.
         advance: called with the number of episodes done.
@@ -60,30 +62,34 @@ def write_lerobot(
         with published(path, work) as root:
             root.mkdir()
             files, totals = layout(root, spec.fps, video_keys), Totals(frames, work)
-            tasks: dict[str, int] = {}
+            numbered = {task: number for number, task in enumerate(dict.fromkeys(tasks))}
             origins, splits, copied = [], [], 0
-            for episode in read_staged(folders, spec.fps, tasks):
+            for episode in read_staged(folders, spec.fps, numbered):
                 files.add(episode)
                 totals.add(episode.numbers(), episode.histograms())
                 origins.append(episode.record.name)
                 splits.append(episode.record.split)
                 copied += sum(clip.copied for clip in episode.record.clips.values())
-            info = files.finish(list(tasks)) | {"robot_type": robot_type, "fps": spec.fps, "chunks_size": CHUNK_FILES}
-            info |= {"total_episodes": len(folders), "total_frames": frames, "total_tasks": len(tasks)}
+            info = files.finish(list(numbered)) | {
+                "robot_type": robot_type,
+                "fps": spec.fps,
+                "chunks_size": CHUNK_FILES,
+            }
+            info |= {"total_episodes": len(folders), "total_frames": frames, "total_tasks": len(numbered)}
             info |= {"splits": _split_ranges(splits), "features": _features(episode, spec, names or {})}
             ours = {"format_version": 1, "spec": spec, **(provenance or {})}
             write_json(root / "meta/info.json", info)
             write_json(root / "meta/stats.json", as_lists(totals.statistics()))
             write_json(root / "meta/robopolicy.json", ours | ({"source_episodes": origins} if any(origins) else {}))
-            _read_back(root, folders)
+            _read_back(root, folders, numbered)
     return Written(len(folders), frames, copied)
 
 
-def _read_back(root: Path, folders: Sequence[Path]) -> None:
+def _read_back(root: Path, folders: Sequence[Path], tasks: dict[str, int]) -> None:
     """Find every episode as a reader would, and compare its values and its encoded frames with what was staged."""
     dataset = open_dataset(root)
     videos: dict[str, tuple[Path, av.container.InputContainer]] = {}
-    for entry, episode in zip(dataset.episodes, read_staged(folders, dataset.spec.fps, {}), strict=True):
+    for entry, episode in zip(dataset.episodes, read_staged(folders, dataset.spec.fps, tasks), strict=True):
         wrong = [
             key for key, values in episode.numbers().items() if dataset.column(entry, key).tobytes() != values.tobytes()
         ]

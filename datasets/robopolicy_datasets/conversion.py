@@ -68,6 +68,7 @@ def convert_source(path: Path, output: Path, request: Request, target: Target, c
             episodes,
             robot_type=source.robot_type,
             codec=codec,
+            tasks=source.tasks,
             names=mapper.extra_names(),
             provenance=provenance | {"mapping": mapper.keys, "notes": source.notes},
             job=_job(path, [request, target, codec]),

@@ -52,7 +52,11 @@ class Clip(msgspec.Struct):
 
 def write_clip(frames: Images, path: Path, size: ImageSize, fps: int, codec: Codec | None) -> Clip:
     """Write one camera's episode and decode it again. With no `codec`, video is copied where it can be, else H.264."""
-    copied = codec is None and isinstance(frames, VideoFrames) and _copy(frames, path, size, fps)
+    copied = False
+    if codec is None and isinstance(frames, VideoFrames):
+        next(iter(frames[:1]))  # The source says here if its video is missing, short or not where it should be.
+        with av.open(str(frames.path.absolute())) as source:
+            copied, codec = _copy(source, frames, path, size, fps), _like(source.streams.video[0])
     if not copied:
         _encode(frames, path, size, fps, codec or "h264")
     return _read_back(path, len(frames), copied)
@@ -90,27 +94,28 @@ def _packets_from(container: InputContainer, pts: int, count: int) -> Iterator[a
     return islice(dropwhile(lambda packet: packet.pts != pts, _packets(container)), count)
 
 
-def _copy(frames: VideoFrames, path: Path, size: ImageSize, fps: int) -> bool:
+def _like(stream: VideoStream) -> Codec:
+    """The codec for frames of `stream` that cannot be copied, so that they match those that can."""
+    return "lossless" if stream.pix_fmt == "gbrp" else "av1" if stream.codec.canonical_name == "av1" else "h264"
+
+
+def _copy(source: InputContainer, frames: VideoFrames, path: Path, size: ImageSize, fps: int) -> bool:
     """Copy the encoded frames, unless they depend on frames outside the episode. Returns whether it did."""
-    index = video_index(frames.path)
-    times = index.pts[frames.rows.start : frames.rows.stop].tolist()
-    if index.size != size or len(times) != len(frames):
+    index, stream = video_index(frames.path), source.streams.video[0]
+    if index.size != size or stream.codec.canonical_name not in _COPIED_CODECS:
         return False
-    with av.open(str(frames.path.absolute())) as source:
-        stream = source.streams.video[0]
-        if stream.codec.canonical_name not in _COPIED_CODECS:
-            return False
-        # Packets are stored in the order that they are decoded in, which may not be the order that they are shown in.
-        packets = list(_packets_from(source, times[0], len(times)))
-        if sorted(packet.pts or 0 for packet in packets) != times or not packets[0].is_keyframe:
-            return False
-        order = np.searchsorted(times, [packet.pts or 0 for packet in packets]).tolist()
-        delay = max(position - shown for position, shown in enumerate(order))
-        with av.open(str(path), "w") as output:
-            copy = output.add_stream_from_template(stream, opaque=True)
-            copy.time_base = Fraction(1, fps)
-            for position, (packet, shown) in enumerate(zip(packets, order, strict=True)):
-                _mux(output, copy, packet, shown, position - delay, fps)
+    times = index.pts[frames.rows.start : frames.rows.stop].tolist()
+    # Packets are stored in the order that they are decoded in, which may not be the order that they are shown in.
+    packets = list(_packets_from(source, times[0], len(times)))
+    if sorted(packet.pts or 0 for packet in packets) != times or not packets[0].is_keyframe:
+        return False
+    order = np.searchsorted(times, [packet.pts or 0 for packet in packets]).tolist()
+    delay = max(position - shown for position, shown in enumerate(order))
+    with av.open(str(path), "w") as output:
+        copy = output.add_stream_from_template(stream, opaque=True)
+        copy.time_base = Fraction(1, fps)
+        for position, (packet, shown) in enumerate(zip(packets, order, strict=True)):
+            _mux(output, copy, packet, shown, position - delay, fps)
     return True
 
 

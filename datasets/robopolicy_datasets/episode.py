@@ -45,6 +45,10 @@ class VideoFrames(LazyFrames):
 type Images = Pixels | LazyFrames
 
 
+def on_last_step(flag: bool, steps: int) -> Bools:
+    return np.asarray((np.arange(steps) == steps - 1) & flag)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Episode:
     """Row i holds what was observed before action i, and the reward and flags that followed it.
@@ -96,8 +100,7 @@ class Episode:
         flags = {"next.success": self.success, "next.done": self.terminated, "next.truncated": self.truncated}
         for name, flag in flags.items():
             if flag is not None:
-                last_step = np.arange(len(self)) == len(self) - 1
-                columns[name] = np.array(flag, bool) if np.ndim(flag) else last_step & bool(flag)
+                columns[name] = np.array(flag, bool) if np.ndim(flag) else on_last_step(bool(flag), len(self))
         if self.sim_state is not None:
             columns["sim_state"] = np.array(self.sim_state)
         columns |= {name: np.array(values) for name, values in self.extras.items()}

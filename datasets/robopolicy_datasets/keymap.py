@@ -101,7 +101,8 @@ def read_keymap(path: Path) -> KeyMap:
 _OBSERVED = r"(?:(?:obs|observations?)[/.](?:.+[/.])?)?"
 _GRIPPER = _OBSERVED + r"\w*gripper_(?:q?pos|position|width|states?|closed)"
 _STATE = (
-    (_OBSERVED + "state",),
+    ("(?:(?:obs|observations?)[/.])?state",),
+    (r"observation\.states?\..+",),
     (_OBSERVED + "(?:proprio|agent_pos|robot_state|qpos)",),
     (r"observations?|observations/observation", "observations/desired_goal"),
     (_OBSERVED + r"\w*eef?_(?:pos|pose)", _OBSERVED + r"\w*eef?_(?:quat|ori|rot_axis_angle)", _GRIPPER),

@@ -1,5 +1,7 @@
 """What a reader returns: a source's episodes under the source's own keys, and what it says about them."""
 
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -47,6 +49,7 @@ class Source:
         measured_fps: the rate that its capture times show.
         keys: what the format itself settles of the mapping.
         names: of each key's dimensions.
+        tasks: instructions that must keep their numbers.
         facts: kept in the dataset as provenance.
         notes: for the user. A reader may add to them until its last recording.
         keeps_keys: other columns keep their names, as in a dataset that already follows LeRobot's.
@@ -59,6 +62,7 @@ class Source:
     measured_fps: float | None = None
     keys: KeyMap = field(default_factory=KeyMap)
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    tasks: Sequence[str] = ()
     robot_type: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -77,11 +81,11 @@ class Request:
 
 @contextmanager
 def parsing(path: Path, *errors: type[Exception]) -> Iterator[None]:
-    """`reading`, for format libraries: they also report damage as RuntimeError, and as `errors` of their own."""
+    """`reading`, for format libraries: they also report damage in other ways, and as `errors` of their own."""
     with reading(path):
         try:
             yield
-        except (RuntimeError, EOFError, *errors) as error:
+        except (RuntimeError, EOFError, zipfile.BadZipFile, zlib.error, *errors) as error:
             raise ValueError(error) from error
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from robopolicy_datasets.source import Recording, parsing
 MAX_STEP_VALUES = 4096
 """An array with more values a step than this, unless it is a colour picture, is a depth map or the like."""
 _BATCH_BYTES = 8 << 20
+_BLOCK_ROWS = 4096  # Values are read for many episodes at once: one read of a zarr costs about a millisecond.
 _IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG")
 
 
@@ -37,6 +39,7 @@ class Arrays:
     """Named arrays of the file at `path`, from which episodes are cut."""
 
     def __init__(self, arrays: Mapping[str, Array], path: Path) -> None:
+        self._path = path
         self.values: dict[str, Array] = {}
         self.cameras: dict[str, LazyFrames] = {}
         self.encoded: list[str] = []  # cameras stored as JPEG or PNG
@@ -61,9 +64,23 @@ class Arrays:
         cameras: dict[str, Images] = {key: frames[rows] for key, frames in self.cameras.items()}
         return Recording(name=name, values=values, cameras=cameras, unread=self.unread, **fields)
 
+    def cut(self, episodes: Sequence[tuple[int, int]]) -> Iterator[Recording]:
+        """Yield a recording for each (start, stop) of rows, which ascend."""
+        rows, block = range(0), None
+        for index, (start, stop) in enumerate(episodes):
+            if block is None or stop > rows.stop:
+                rows = range(start, max(stop, start + _BLOCK_ROWS))
+                with parsing(self._path):
+                    block = self.recording("", slice(rows.start, rows.stop))
+            part = slice(start - rows.start, stop - rows.start)
+            values = {key: array[part] for key, array in block.values.items()}
+            cameras = {key: frames[part] for key, frames in block.cameras.items()}
+            yield replace(block, name=f"episode {index}", values=values, cameras=cameras)
+
     def keep_steps(self, steps: int) -> None:
         """Leave out values that are not one a step, such as an episode's initial state."""
-        others = [key for key, array in self.values.items() if array.shape[0] != steps and "obs" not in key]
+        optional = (key for key in self.values if not re.match("obs|action|reward|done|terminal", key))
+        others = [key for key in optional if self.values[key].shape[0] != steps]
         self.values = {key: array for key, array in self.values.items() if key not in others}
         self.unread += others
 
@@ -159,7 +176,3 @@ def files_starting_with(magic: bytes, path: Path, depth: int = 2) -> list[Path]:
             if stream.read(len(magic)) == magic:
                 found.append(file)
     return natural_order(found)
-
-
-def on_last_step(flag: bool, steps: int) -> NDArray[np.bool_]:
-    return np.asarray((np.arange(steps) == steps - 1) & flag)

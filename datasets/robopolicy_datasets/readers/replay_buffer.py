@@ -3,8 +3,6 @@
 import json
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
@@ -19,8 +17,6 @@ from robopolicy_datasets.source import Recording, Request, Source, common_rate, 
 
 _ARRAY_FILES = (".zarray", "zarr.json")
 _UMI_POSE = re.compile(r"robot\d+_(eef_pos|eef_rot_axis_angle|gripper_width)")
-_ERRORS = (zipfile.BadZipFile, zlib.error)
-_BLOCK_ROWS = 4096  # Values are read for many episodes at once: each zarr read costs about a millisecond.
 
 
 def recognises(path: Path) -> bool:
@@ -34,7 +30,7 @@ def _buffers_in(folder: Path) -> list[Path]:
 
 
 def read(path: Path, request: Request) -> Source:
-    with parsing(path, *_ERRORS):
+    with parsing(path):
         stored, ends = _open(path)
         steps = int(ends[-1]) if len(ends) else 0
         if (np.diff(ends, prepend=0) < 0).any():
@@ -58,7 +54,7 @@ def read(path: Path, request: Request) -> Source:
         notes.append("The source has no actions, so each step's action is the pose at the next step.")
     return Source(
         format="a UMI zarr" if pose else "a diffusion_policy zarr",
-        recordings=_recordings(arrays, episodes, target, path),
+        recordings=(_with_targets(recording, target) for recording in arrays.cut(episodes)),
         count=len(episodes),
         measured_fps=None if times is None else common_rate(times[start:stop] for start, stop in episodes),
         keys=keys,
@@ -123,15 +119,7 @@ def _absent_chunks(key: str, array: Any, path: Path, request: Request) -> list[s
     return [f"{absent}, which read as {array.fill_value or 0}."]
 
 
-def _recordings(arrays: Arrays, episodes: list[tuple[int, int]], target: list[str], path: Path) -> Iterator[Recording]:
-    rows, block = range(0), None
-    for index, (start, stop) in enumerate(episodes):
-        if block is None or stop > rows.stop:
-            rows = range(start, max(stop, start + _BLOCK_ROWS))
-            with parsing(path, *_ERRORS):
-                block = arrays.recording("", slice(rows.start, rows.stop))
-        part = slice(start - rows.start, stop - rows.start)
-        values = {key: array[part] for key, array in block.values.items()}
-        values |= {f"next/{key}": np.concatenate([values[key][1:], values[key][-1:]]) for key in target}
-        cameras = {key: frames[part] for key, frames in block.cameras.items()}
-        yield replace(block, name=f"episode {index}", values=values, cameras=cameras)
+def _with_targets(recording: Recording, pose: list[str]) -> Recording:
+    values = recording.values
+    targets = {f"next/{key}": np.concatenate([values[key][1:], values[key][-1:]]) for key in pose}
+    return replace(recording, values=values | targets)
