@@ -49,8 +49,7 @@ def _read_columns(dataset: Dataset) -> dict[str, Floats]:
     parts: dict[str, list[Floats]] = {STATE: [], ACTION: [], SIM_STATE: []}
     for episode in dataset.episodes:
         for key, found in parts.items():
-            values = dataset.column(episode, key) if key in dataset.info.features else np.empty((episode.length, 0))
-            found.append(values.astype(np.float32))
+            found.append(dataset.floats(episode, key).astype(np.float32))
             if len(bad := np.flatnonzero(~np.isfinite(found[-1]).all(axis=1))):
                 raise UserError(
                     f"{dataset.root} has NaN or infinity in '{key}' at episode {episode.index}, frame {bad[0]}. "

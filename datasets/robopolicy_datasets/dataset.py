@@ -4,7 +4,8 @@ Totals and row offsets in the metadata are often wrong, so nothing here relies o
 that carry its number.
 """
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,11 +17,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from robopolicy.arrays import Floats
 from robopolicy.errors import UserError, look_up
 from robopolicy.files import read_json, read_versioned
 from robopolicy.spec import ImageSize, Spec
 
 STATE, ACTION, SIM_STATE = "observation.state", "action", "sim_state"
+REWARD, SUCCESS = "next.reward", "next.success"
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 
 
@@ -108,6 +111,11 @@ class Dataset:
     camera_keys: dict[str, str]  # feature key by camera name
     _last_read: tuple[Path, pa.Table] | None = field(default=None, repr=False)
 
+    def require_episodes(self, numbers: Iterable[int]) -> None:
+        if unknown := sorted(set(numbers) - {episode.index for episode in self.episodes}):
+            first, last = self.episodes[0].index, self.episodes[-1].index
+            raise UserError(f"{self.root} has no episode {unknown[0]}: its episodes are numbered {first} to {last}.")
+
     def data_file(self, episode: Entry) -> Path:
         return self._locate(self.info.data_path, episode, "data")
 
@@ -115,6 +123,10 @@ class Dataset:
         """Every column of an episode but its images. Reading episodes in order reads each file once."""
         table, start = self._find_rows(episode)
         return table.slice(start, episode.length)
+
+    def first_row(self, episode: Entry) -> int:
+        """Where the episode begins in its data file."""
+        return self._find_rows(episode)[1]
 
     def column(self, episode: Entry, key: str) -> NDArray[Any]:
         """A column in its stored type, as (length, values). A null reads as NaN."""
@@ -133,11 +145,17 @@ class Dataset:
             )
         return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(episode.length, width)
 
+    def floats(self, episode: Entry, key: str) -> Floats:
+        """A column as float64, which has no values at all where the dataset does not declare it."""
+        if key not in self.info.features:
+            return np.empty((episode.length, 0))
+        return self.column(episode, key).astype(np.float64)
+
     def clip(self, episode: Entry, camera: str) -> Clip:
         """Where a camera's frames of an episode lie; `robopolicy_datasets.decoding` reads them."""
         key, fps = look_up("camera", camera, self.camera_keys), self.info.fps
         if self.info.features[key].dtype == "image":
-            return Clip(self.data_file(episode), self._find_rows(episode)[1], episode.length, fps, key)
+            return Clip(self.data_file(episode), self.first_row(episode), episode.length, fps, key)
         path = self._locate(self.info.video_path or "", episode, f"videos/{key}", video_key=key)
         # Offsets are stored as summed seconds, which drift; whole frames do not.
         with reading(self.root / "meta"):
@@ -219,7 +237,8 @@ def read_tasks(root: Path, info: Info) -> dict[int, str]:
         return {}
     with reading(path):
         # In v3.0 the text is a pandas index, which may have no name.
-        return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in read_records(path)}
+        rows = read_records(path)
+        return {row["task_index"]: str(row["task" if "task" in row else "__index_level_0__"]) for row in rows}
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -228,6 +247,13 @@ def read_records(path: Path) -> list[dict[str, Any]]:
         return msgspec.json.Decoder(dict[str, Any]).decode_lines(path.read_bytes())
     with pq.ParquetFile(path) as file:
         return list(file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist())
+
+
+def read_statistics(path: Path) -> Any:
+    """Parse stats.json or episodes_stats.jsonl. LeRobot writes NaN into them, which only the standard parser takes."""
+    with reading(path):
+        text = path.read_bytes()
+        return [json.loads(line) for line in text.splitlines() if line] if path.suffix == ".jsonl" else json.loads(text)
 
 
 def is_unclosed(path: Path) -> bool:

@@ -52,9 +52,9 @@ def _video_index(path: Path, _modified: int, _bytes: int) -> VideoIndex:
             for packet in container.demux(stream)
             if packet.pts is not None and not packet.is_discard and not packet.is_corrupt
         )
-        pts, is_key = np.array(packets, np.int64).reshape(-1, 2).T
-        keyframes = np.union1d([0], np.flatnonzero(is_key))
-        return VideoIndex(pts, keyframes, float(stream.time_base or 0), (stream.height, stream.width))
+        tick, size = float(stream.time_base or 0), (stream.height, stream.width)
+    pts, is_key = np.array(packets, np.int64).reshape(-1, 2).T
+    return VideoIndex(pts, np.union1d([0], np.flatnonzero(is_key)), tick, size)
 
 
 def _open(path: Path) -> av.container.InputContainer:
