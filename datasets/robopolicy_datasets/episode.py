@@ -82,10 +82,13 @@ class Episode:
 
     def __getitem__(self, steps: slice) -> Self:
         """The same episode with only these steps. An ending given as one bool stays on the last step."""
-        arrays = {name: value[steps] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        arrays: dict[str, Any] = {
+            name: value[steps] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        arrays["task"] = self.task if isinstance(self.task, str) else self.task[steps]
         return replace(
             self,
-            **arrays | {"task": self.task if isinstance(self.task, str) else self.task[steps]},
+            **arrays,
             images={camera: frames[steps] for camera, frames in self.images.items()},
             extras={name: values[steps] for name, values in self.extras.items()},
         )

@@ -101,7 +101,7 @@ class Mapper:
                 extras=extras,
                 split=recording.split,
                 name=recording.name,
-                **outcome,  # type: ignore[arg-type]
+                **outcome,
             )
         except UserError as error:
             raise UserError(f"In {recording.name}: {error}") from error

@@ -82,10 +82,11 @@ class Request:
 @contextmanager
 def parsing(path: Path, *errors: type[Exception]) -> Iterator[None]:
     """`reading`, for format libraries: they also report damage in other ways, and as `errors` of their own."""
+    damage = (RuntimeError, EOFError, zipfile.BadZipFile, zlib.error, *errors)
     with reading(path):
         try:
             yield
-        except (RuntimeError, EOFError, zipfile.BadZipFile, zlib.error, *errors) as error:
+        except damage as error:
             raise ValueError(error) from error
 
 

@@ -33,7 +33,7 @@ class Record(msgspec.Struct):
 
 
 def stage(episode: Episode, folder: Path, spec: Spec, codec: Codec | None) -> None:
-    clips = {}
+    clips: dict[str, Clip] = {}
     for camera, size in spec.cameras.items():
         path = folder / f"{len(clips)}.mp4"
         try:

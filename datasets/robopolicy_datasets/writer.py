@@ -135,8 +135,10 @@ class LayoutV3:
     def finish(self, tasks: Sequence[str]) -> dict[str, Any]:
         if self._listed:
             self._list_episodes()
-        for part in (self._data, self._episodes, *self._videos.values()):
-            part.close()
+        self._data.close()
+        self._episodes.close()
+        for video in self._videos.values():
+            video.close()
         # LeRobot reads this with pandas, and expects the text to be the index.
         pandas = {
             "index_columns": ["task"],

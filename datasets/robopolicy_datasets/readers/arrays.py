@@ -161,7 +161,7 @@ def decode_image(data: bytes, key: str) -> Pixels:
 def natural_order[T](items: Iterable[T]) -> list[T]:
     """Sorted as people number things: demo_2 comes before demo_10."""
 
-    def key(item: T) -> Sequence[int | str]:
+    def key(item: T) -> list[int | str]:
         return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(item)))]
 
     return sorted(items, key=key)

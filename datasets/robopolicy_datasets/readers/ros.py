@@ -81,8 +81,10 @@ class _Bag:
     def names(self, key: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(chain.from_iterable(self.values[key])))
 
-    def series(self, key: str) -> list[_Series]:
-        return [self.cameras[key]] if key in self.cameras else list(self.values[key].values())
+    def times(self, key: str) -> list[Ints]:
+        return [
+            series.times() for series in ([self.cameras[key]] if key in self.cameras else self.values[key].values())
+        ]
 
 
 def _scan(path: Path, asked: set[str]) -> _Bag:
@@ -116,9 +118,12 @@ def read(path: Path, request: Request) -> Source:
     named = {key.partition("[")[0] for key in (*(asked.state or ()), *(asked.action or ()))}
     first = _scan(bags[0], named)
     if not first.values:
-        raise UserError(f"{bags[0]} has no messages with joint states or other numbers.")
+        raise UserError(
+            f"{bags[0]} has no joint states. Name the topics to read with --state and --action. "
+            f"Its topics are: {', '.join([*first.cameras, *first.unread]) or '(none)'}."
+        )
     if not asked.fps:
-        times = {key: first.series(key)[0].times() for key in (*first.values, *first.cameras)}
+        times = {key: np.unique(np.concatenate(first.times(key))) for key in (*first.values, *first.cameras)}
         rates = ", ".join(
             f"{key} {_SECOND / _period(stamps):.3g} Hz" for key, stamps in times.items() if len(stamps) > 1
         )
@@ -165,8 +170,8 @@ def _aligned(bag: _Bag, keys: KeyMap, names: dict[str, tuple[str, ...]], notes: 
     state, action = ({key.partition("[")[0] for key in listed or ()} for listed in (keys.state, keys.action))
     cameras = (keys.cameras or {}).values() if "cameras" in keys.given() else bag.cameras
     present = {*bag.values, *bag.cameras} - set(keys.drop or ())
-    used = {key: [series.times() for series in bag.series(key)] for key in {*state, *action, *cameras} & present}
-    used = used or {key: [series.times() for series in bag.series(key)] for key in bag.values}
+    used = {key: bag.times(key) for key in {*state, *action, *cameras} & present}
+    used = used or {key: bag.times(key) for key in bag.values}
     observed = {key: times for key, times in used.items() if key in state or key not in action} or used
     fps, step = keys.fps or 1, _SECOND // (keys.fps or 1)
     start = max((times[0] for group in used.values() for times in group), default=0)
@@ -175,6 +180,10 @@ def _aligned(bag: _Bag, keys: KeyMap, names: dict[str, tuple[str, ...]], notes: 
     if used and not 0 < steps < _MAX_STEPS:
         raise UserError(f"The topics {', '.join(sorted(used))} of {bag.path} do not share a plausible span of time.")
     ticks = start + np.arange(max(steps, 0)) * _SECOND // fps
+    span = np.ptp(np.concatenate([[start], *chain(*observed.values())]))
+    if span - (stop - start) > _SECOND and used:
+        shared = f"{(stop - start) / _SECOND:.1f} s of the {span / _SECOND:.1f} s in {bag.path.name}"
+        notes.append(f"Only {shared} are kept: a topic starts late or stops early. --drop leaves one out.")
     for key, (times, *_) in sorted(observed.items()):
         gap = np.diff(times[(times >= start) & (times <= stop)]).max(initial=0)
         if gap > 3 * max(step, _period(times)):
