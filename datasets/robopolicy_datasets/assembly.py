@@ -1,12 +1,13 @@
 """What writing LeRobot v2.1 and v3.0 share: stage the episodes, lay them out, describe them and read them back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
 import av
+import pyarrow.parquet as pq
 
 from robopolicy.files import write_json
 from robopolicy.progress import Advance
@@ -17,6 +18,7 @@ from robopolicy_datasets.episode import IMAGE_PREFIX, Episode
 from robopolicy_datasets.staged import Staged, read_staged, stage
 from robopolicy_datasets.staging import Written, published, stage_episodes, staging_folder
 from robopolicy_datasets.statistics import Totals, as_lists
+from robopolicy_datasets.tables import holds
 
 CHUNK_FILES = 1000
 """The most files in one `chunk-NNN` folder."""
@@ -88,24 +90,22 @@ def write_lerobot(
 def _read_back(root: Path, folders: Sequence[Path], tasks: dict[str, int]) -> None:
     """Find every episode as a reader would, and compare its values and its encoded frames with what was staged."""
     dataset = open_dataset(root)
-    videos: dict[str, tuple[Path, av.container.InputContainer]] = {}
-    for entry, episode in zip(dataset.episodes, read_staged(folders, dataset.spec.fps, tasks), strict=True):
-        wrong = [
-            key for key, values in episode.numbers().items() if dataset.column(entry, key).tobytes() != values.tobytes()
-        ]
-        for camera, key in dataset.camera_keys.items():
-            clip = dataset.clip(entry, camera)
-            if key not in videos or videos[key][0] != clip.path:
-                videos[key] = clip.path, av.open(str(clip.path))
-            if (
-                stored_checksum(videos[key][1], clip.start / clip.fps, clip.length)
-                != episode.record.clips[key].checksum
-            ):
-                wrong.append(key)
-        if wrong:
-            raise OSError(f"{', '.join(wrong)} of episode {entry.index} did not read back as written. Check the disk.")
-    for _, container in videos.values():
-        container.close()
+    staged = read_staged(folders, dataset.spec.fps, tasks)
+    open_video = lru_cache(len(dataset.camera_keys))(av.open)
+    for path, entries in groupby(dataset.episodes, dataset.data_file):
+        with pq.ParquetFile(path) as file:
+            for group, entry in enumerate(entries):  # Each episode is one row group.
+                episode, rows = next(staged), file.read_row_group(group, use_threads=False)
+                wrong = [key for key, values in episode.columns.items() if not holds(rows[key], values)]
+                for camera, key in dataset.camera_keys.items():
+                    clip = dataset.clip(entry, camera)
+                    found = stored_checksum(open_video(str(clip.path)), clip.start / clip.fps, clip.length)
+                    wrong += [key] * (found != episode.record.clips[key].checksum)
+                if wrong:
+                    raise OSError(f"{wrong[0]} of episode {entry.index} did not read back as written. Check the disk.")
+    open_video.cache_clear()
+    if next(staged, None):
+        raise OSError(f"Only {len(dataset.episodes)} of {len(folders)} episodes read back. Check the disk.")
 
 
 def _features(first: Staged, spec: Spec, names: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

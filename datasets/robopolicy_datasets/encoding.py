@@ -12,6 +12,7 @@ import av
 import msgspec
 import numpy as np
 from av.container import InputContainer, OutputContainer
+from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from robopolicy.arrays import Pixels
@@ -129,6 +130,7 @@ def _mux(output: OutputContainer, stream: VideoStream, packet: av.Packet, shown:
 def _read_back(path: Path, length: int, copied: bool) -> Clip:
     sampled = set(np.linspace(0, length - 1, _SAMPLED_FRAMES).round().tolist())
     histogram, checksum, decoded, delay = np.zeros((3, 256)), 0, 0, None
+    to_rgb = VideoReformatter()
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
         stream.codec_context.thread_count = 1
@@ -138,7 +140,9 @@ def _read_back(path: Path, length: int, copied: bool) -> Clip:
                 delay = packet.dts if delay is None else delay
             for frame in stream.decode(packet):
                 if decoded in sampled:
-                    histogram += pixel_histogram(frame.to_ndarray(format="rgb24").astype(np.uint8, copy=False))
+                    histogram += pixel_histogram(
+                        np.asarray(to_rgb.reformat(frame, format="rgb24").to_ndarray(), np.uint8)
+                    )
                 decoded += 1
         if decoded != length:
             raise UserError(f"its video holds {decoded} frames for {length} steps")
@@ -159,7 +163,7 @@ def join_clips(clips: Sequence[Path], path: Path, fps: int) -> None:
                     joined = output.add_stream_from_template(stream, opaque=True)
                     joined.time_base = Fraction(1, fps)
                 assert stream.time_base
-                first, frames_a_tick = written, stream.time_base * fps
+                first, frames_a_tick = written, float(stream.time_base * fps)
                 for packet in _packets(source):
                     shown, decoded = (first + round((time or 0) * frames_a_tick) for time in (packet.pts, packet.dts))
                     _mux(output, joined, packet, shown, decoded, fps)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import yaml
@@ -55,6 +55,7 @@ class KeyMap(msgspec.Struct, frozen=True, kw_only=True):
         return KeyMap(**below.given() | self.given())
 
 
+_CHOICES = {"units": get_args(Units), "action_mode": ("absolute", "relative")}
 _LISTS = ("state", "action", "drop", "bgr", "upside_down", "state_names", "action_names")
 
 
@@ -65,8 +66,12 @@ def parse_keymap(fields: Mapping[str, Any], origin: str) -> KeyMap:
         name = name.replace("-", "_")
         if name not in KeyMap.__struct_fields__:
             raise UserError(f"{origin}: {unknown_name('field', name, KeyMap.__struct_fields__)}")
-        if value in ("", "null", "~", "none", "None") and name != "task":
+        if value in ("", "null", "~", "none", "None"):
+            if name in ("task", "fps"):
+                continue
             value = () if name in _LISTS else {} if name == "cameras" else None
+        elif name in _CHOICES and value not in _CHOICES[name]:
+            raise UserError(f"{origin}: {unknown_name(name, str(value), _CHOICES[name])}")
         typed[name] = (value,) if name in _LISTS and isinstance(value, str) else value
     try:
         return msgspec.convert(typed, KeyMap, strict=False)

@@ -41,18 +41,17 @@ class Mapper:
 
     def __init__(self, source: Source, first: Recording, asked: KeyMap) -> None:
         self._source, self._first = source, first
-        dropped = set(asked.drop or ())
+        dropped = tuple(dict.fromkeys((*(source.keys.drop or ()), *(asked.drop or ()))))
         offered = [*first.values, *first.cameras, *first.unread]
-        guess = guess_keymap(
-            {key: values for key, values in first.values.items() if key not in dropped | set(source.keys.drop or ())},
-            list(first.cameras),
-        )
-        self.keys = keys = asked.over(source.keys).over(guess)
+        kept = {key: values for key, values in first.values.items() if key not in dropped}
+        keys = asked.over(source.keys).over(guess_keymap(kept, list(first.cameras)))
         cameras = keys.cameras or {}
-        for key in dropped - {*offered, *cameras, *(source.keys.drop or ())}:
-            raise unknown_name("key to drop", key, offered)
-        dropped |= set(source.keys.drop or ())
-        self.cameras = {name: key for name, key in cameras.items() if not {name, key} & dropped}
+        for key in asked.drop or ():
+            if key not in (*offered, *cameras):
+                raise unknown_name("key to drop", key, offered)
+        state, action = (tuple(key for key in part or () if key not in dropped) for part in (keys.state, keys.action))
+        self.cameras = {name: key for name, key in cameras.items() if name not in dropped and key not in dropped}
+        self.keys = keys = KeyMap(state=state, action=action, cameras=self.cameras, drop=dropped).over(keys)
         for name, key in self.cameras.items():
             look_up("camera key", key, first.cameras)
             if not re.fullmatch(r"\w[\w .-]*", name):
@@ -78,7 +77,7 @@ class Mapper:
         reserved = ("observation.state", "action", *_COLUMNS.values())
         if self._source.keeps_keys and key not in reserved:
             return key
-        return "extra." + key.strip("/").replace("/", ".")
+        return "extra." + key.strip("/").removeprefix("extra/").replace("/", ".")
 
     def episode(self, recording: Recording) -> Episode:
         shift = self.keys.action_shift or 0

@@ -1,5 +1,6 @@
 """An episode on its way into a LeRobot dataset: its clips encoded, and its columns in a record beside them."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,17 +9,20 @@ from typing import Any
 import av
 import msgspec
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from robopolicy.arrays import Floats
 from robopolicy.errors import UserError
 from robopolicy.spec import Spec
+from robopolicy_datasets.decoding import CORES, map_on_cores
 from robopolicy_datasets.encoding import Clip, Codec, write_clip
 from robopolicy_datasets.episode import IMAGE_PREFIX, Episode
 from robopolicy_datasets.statistics import Statistics, pixel_statistics, value_statistics
 
 type Columns = dict[str, NDArray[Any]]
+
+# Episodes are staged side by side, and so are each one's cameras; this keeps it to one encoder a core.
+_ENCODERS = threading.Semaphore(CORES)
 
 
 class Record(msgspec.Struct):
@@ -33,13 +37,16 @@ class Record(msgspec.Struct):
 
 
 def stage(episode: Episode, folder: Path, spec: Spec, codec: Codec | None) -> None:
-    clips: dict[str, Clip] = {}
-    for camera, size in spec.cameras.items():
-        path = folder / f"{len(clips)}.mp4"
+    def write(number: int) -> Clip:
+        camera, size = list(spec.cameras.items())[number]
         try:
-            clips[IMAGE_PREFIX + camera] = write_clip(episode.images[camera], path, size, spec.fps, codec)
+            with _ENCODERS:
+                return write_clip(episode.images[camera], folder / f"{number}.mp4", size, spec.fps, codec)
         except (UserError, av.InvalidDataError, av.error.ExternalError, av.error.ValueError) as error:
             raise UserError(f"camera '{camera}': {error}") from error
+
+    keys = [IMAGE_PREFIX + camera for camera in spec.cameras]
+    clips = dict(zip(keys, map_on_cores(write, range(len(keys))), strict=True))
     step_tasks = [episode.task] * len(episode) if isinstance(episode.task, str) else episode.task
     tasks: dict[str, int] = {}
     task_rows = [tasks.setdefault(str(task), len(tasks)) for task in step_tasks]
@@ -93,16 +100,3 @@ def read_staged(folders: Sequence[Path], fps: int, tasks: dict[str, int]) -> Ite
             "task_index": task_numbers[record.task_rows, None],
         }
         yield Staged(index, rows, folder, record, columns)
-
-
-def nested(values: NDArray[Any]) -> pa.Array:
-    """A (rows, ...) array as Arrow lists of lists."""
-    array = pa.array(values.ravel())
-    for size in reversed(values.shape[1:]):
-        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
-    return array
-
-
-def rows_table(columns: Columns) -> pa.Table:
-    """LeRobot stores a column of shape (1,) as plain values."""
-    return pa.table({name: nested(rows[:, 0] if rows.shape[1:] == (1,) else rows) for name, rows in columns.items()})

@@ -14,8 +14,9 @@ from robopolicy.spec import Spec
 from robopolicy_datasets.assembly import CHUNK_FILES, write_lerobot
 from robopolicy_datasets.encoding import join_clips
 from robopolicy_datasets.episode import Episode
-from robopolicy_datasets.staged import Staged, nested, rows_table
+from robopolicy_datasets.staged import Staged
 from robopolicy_datasets.staging import Written
+from robopolicy_datasets.tables import nested, rows_table, text_array, text_lists
 
 DATA_FILE_MB = 100
 VIDEO_FILE_MB = 200
@@ -126,7 +127,7 @@ class LayoutV3:
 
     def _list_episodes(self) -> None:
         columns = {
-            column: nested(np.stack(values)) if column.startswith("stats/") else values
+            column: text_lists(values) if column == "tasks" else nested(np.array(values))
             for column, values in self._listed.items()
         }
         self._episodes.append(pa.table(columns), np.inf)
@@ -147,9 +148,8 @@ class LayoutV3:
                 for name, kind, stored in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
             ],
         }
-        table = pa.table(
-            {"task_index": range(len(tasks)), "task": tasks}, metadata={"pandas": msgspec.json.encode(pandas)}
-        )
+        columns = {"task_index": nested(np.arange(len(tasks))), "task": text_array(tasks)}
+        table = pa.table(columns, metadata={"pandas": msgspec.json.encode(pandas)})
         pq.write_table(table, self._root / "meta/tasks.parquet")
         return {
             "codebase_version": "v3.0",

@@ -126,9 +126,24 @@ def test_aloha_keeps_red_in_channel_0(hdf5, converted, storage):
     assert np.allclose(data.frames("cam_high")[:, 4, 4], (255, 0, 0), atol=8)
 
 
+def test_an_emptied_episode_file_is_not_passed_over(hdf5, refused):
+    path = hdf5("aloha/episode_0.hdf5", aloha(1, red_above_black(3)))
+    path.with_name("episode_1.hdf5").touch()
+    assert "episode_1.hdf5 is damaged" in refused(path.parent, "--fps", 50)
+
+
+def test_rewards_made_up_for_robomimics_loader_do_not_come_back(hdf5, converted):
+    exported = converted(hdf5("episode_0.hdf5", aloha(1, red_above_black(3))), "--fps", 50, "--to", "robomimic").root
+    with h5py.File(exported) as file:
+        assert file["data/demo_0/rewards"].shape == (3,)
+    columns = converted(exported).report["mapping"].keys()
+    assert columns == {"observation.state", "action", "observation.images.cam_high", "extra.observations.qvel"}
+
+
 def test_mobile_aloha_joins_the_base_to_the_action(hdf5, converted):
     path = hdf5("episode_0.hdf5", aloha(1, red_above_black(3)) | {"base_action": np.full((3, 2), 7)})
     assert converted(path, "--fps", 50)["action"][0].tolist() == [1] * 14 + [7, 7]
+    assert converted(path, "--fps", 50, "--drop", "base_action")["action"].shape == (3, 14)
 
 
 def test_d4rl_tells_endings_from_time_limits(hdf5, converted):

@@ -91,6 +91,12 @@ def test_jitter_neither_repeats_nor_skips_and_a_silence_is_reported(tmp_path, co
     assert "/joint_states/position is silent for 0.3" in data.report["notes"][0]
 
 
+def test_a_topic_that_stops_early_is_reported(tmp_path, converted):
+    bag = teleoperation("MCAP")
+    bag.joints("/joint_states", 5, pan=0, jaw=0)
+    assert "Only 0.8 s of the 5.0 s" in converted(bag.save(tmp_path / "bag"), "--fps", 10).report["notes"][0]
+
+
 def test_joints_from_two_publishers_and_a_replaced_trajectory(tmp_path, converted):
     bag = Bag("MCAP")
     for tick in range(6):

@@ -10,8 +10,9 @@ import msgspec
 import pyarrow.parquet as pq
 
 from robopolicy_datasets.assembly import CHUNK_FILES, write_lerobot
-from robopolicy_datasets.staged import Staged, rows_table
+from robopolicy_datasets.staged import Staged
 from robopolicy_datasets.statistics import as_lists
+from robopolicy_datasets.tables import rows_table
 
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"

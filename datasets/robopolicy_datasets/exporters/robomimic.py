@@ -17,6 +17,7 @@ from robopolicy.spec import Spec
 from robopolicy_datasets.encoding import Codec, checked
 from robopolicy_datasets.episode import Episode
 from robopolicy_datasets.readers.hdf5 import arrays_in
+from robopolicy_datasets.readers.robomimic import PLACEHOLDER
 from robopolicy_datasets.staging import Written, published, stage_episodes, staging_folder
 
 _KEYS = {
@@ -27,6 +28,7 @@ _KEYS = {
     "next.truncated": "truncated",
     "next.success": "success",
     "sim_state": "states",
+    "capture_time": "capture_time",
 }
 _GYM = 2  # robomimic's number for an environment that is not robosuite's
 
@@ -87,6 +89,10 @@ def _stage(episode: Episode, folder: Path, spec: Spec) -> None:
                 values = np.char.encode(values, "utf-8")
             key = _KEYS.get(column) or "extra/" + column.removeprefix("extra.")
             demo[key] = values.astype(np.int64) if key == "dones" else values
+        # robomimic's loader asks for these two. They are marked, so that reading this file does not take them as data.
+        for key in ("rewards", "dones"):
+            if key not in demo:
+                demo.create_dataset(key, data=np.zeros(len(episode), np.int64)).attrs[PLACEHOLDER] = True
         for camera, size in spec.cameras.items():
             shape = (len(episode), *size, 3)
             array = demo.create_dataset(f"obs/{camera}_image", shape, np.uint8, chunks=(1, *size, 3), compression=1)

@@ -167,12 +167,15 @@ def natural_order[T](items: Iterable[T]) -> list[T]:
     return sorted(items, key=key)
 
 
-def files_starting_with(magic: bytes, path: Path, depth: int = 2) -> list[Path]:
-    """`path` itself, or the files up to `depth` levels below it, that begin with `magic`."""
+def files_starting_with(magic: bytes, path: Path, suffixes: Sequence[str] = (), depth: int = 2) -> list[Path]:
+    """`path` itself, or the files up to `depth` levels below it, that begin with `magic`.
+
+    In a folder, a file with one of `suffixes` counts too: an episode that was emptied must not vanish unnoticed.
+    """
     below = (file for level in range(1, depth + 1) for file in path.glob("/".join(["[!.]*"] * level)))
     found = []
     for file in filter(Path.is_file, below if path.is_dir() else [path]):
         with file.open("rb") as stream:
-            if stream.read(len(magic)) == magic:
+            if stream.read(len(magic)) == magic or (file != path and file.suffix in suffixes):
                 found.append(file)
     return natural_order(found)

@@ -15,7 +15,7 @@ _MAX_ARRAYS = 10_000  # in one episode
 
 
 def hdf5_files(path: Path) -> list[Path]:
-    return files_starting_with(b"\x89HDF\r\n\x1a\n", path)
+    return files_starting_with(b"\x89HDF\r\n\x1a\n", path, (".hdf5", ".h5"))
 
 
 def top_level_names(path: Path) -> list[str]:

@@ -51,10 +51,11 @@ def read(path: Path, request: Request) -> Source:
 
 
 def read_episodes(dataset: Dataset) -> Iterator[Episode]:
-    """Every episode with all its columns, as conversion maps them by default. Slice one to trim it."""
+    """Every episode with all its columns, fitting `dataset.spec`. Slice one to trim it."""
     source, mapper = _source(dataset, ()), None
+    keys = KeyMap(state=(STATE,) if dataset.spec.state else (), action=(ACTION,))
     for recording in source.recordings:
-        mapper = mapper or Mapper(source, recording, KeyMap())
+        mapper = mapper or Mapper(source, recording, keys)
         yield mapper.episode(recording)
 
 

@@ -24,6 +24,7 @@ from robopolicy_datasets.readers.hdf5 import (
 )
 from robopolicy_datasets.source import Recording, Request, Source, parsing
 
+PLACEHOLDER = "placeholder"  # An attribute of arrays that `--to robomimic` had to fill with zeros.
 _ROBOSUITE = 1  # robomimic's number for this kind of environment
 _SPLITS = ("train", "valid", "val", "test")
 
@@ -156,7 +157,11 @@ def _recordings(path: Path, header: _Header, several_files: bool) -> Iterator[Re
         file = open_hdf5(path)
         instruction = json_attribute(file["data"], "problem_info").get("language_instruction", "")
         for name, demo in _demos(file):
-            arrays = Arrays(arrays_in(demo), path)
+            stored = arrays_in(demo)
+            for key in ("rewards", "dones"):
+                if key in stored and PLACEHOLDER in stored[key].attrs:
+                    del stored[key]
+            arrays = Arrays(stored, path)
             steps = next((array.shape[0] for key, array in arrays.values.items() if key.startswith("action")), None)
             if steps is not None:
                 arrays.keep_steps(steps)

@@ -30,10 +30,10 @@ _MAX_STEPS = 10**7
 
 def _bags(path: Path) -> list[Path]:
     """A ROS 2 bag is a folder with a metadata.yaml, or a file without one."""
-    files = [file for magic in _MAGIC.values() for file in files_starting_with(magic, path, depth=3)]
-    files += path.rglob("*.zstd")
-    whole = {file.parent if path.is_dir() and (file.parent / "metadata.yaml").exists() else file for file in files}
-    return natural_order(whole)
+    described = (file for depth in range(3) for file in path.glob("*/" * depth + "metadata.yaml"))
+    folders = [file.parent for file in described if b"rosbag2_bagfile_information" in file.read_bytes()]
+    files = (file for suffix, magic in _MAGIC.items() for file in files_starting_with(magic, path, [suffix], depth=3))
+    return natural_order({*folders, *(file for file in files if file.parent not in folders)})
 
 
 def recognises(path: Path) -> bool:
