@@ -34,6 +34,7 @@ def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageS
     if not dataset.spec.action:
         raise UserError(f"{path} has no '{ACTION}' column. `robopolicy data convert` can map other columns to it.")
     columns = _read_columns(dataset)
+    dataset.release_memory()
     size = (image_size[0], image_size[1])
     return Frames(
         spec=msgspec.structs.replace(dataset.spec, cameras=dict.fromkeys(names, size)),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -19,63 +19,12 @@ from numpy.typing import NDArray
 
 from robopolicy.arrays import Floats
 from robopolicy.errors import UserError, look_up
-from robopolicy.files import read_json, read_versioned
-from robopolicy.spec import ImageSize, Spec
+from robopolicy.files import read_versioned
+from robopolicy.spec import Spec
+from robopolicy_datasets.declarations import Info, read_info
 
 STATE, ACTION, SIM_STATE = "observation.state", "action", "sim_state"
 REWARD, SUCCESS = "next.reward", "next.success"
-VERSIONS = ("v2.0", "v2.1", "v3.0")
-
-
-class Feature(msgspec.Struct):
-    """One column or camera, as meta/info.json declares it."""
-
-    dtype: str
-    shape: tuple[int, ...] = (1,)
-    names: Any = None
-    info: dict[str, Any] | None = None
-    video_info: dict[str, Any] | None = None
-
-    @property
-    def is_picture(self) -> bool:
-        return self.dtype in ("video", "image")
-
-    @property
-    def is_camera(self) -> bool:
-        """Whether this is a colour picture, as opposed to a depth map or a column of numbers."""
-        info = self.info or self.video_info or {}
-        depth = info.get("is_depth_map") or info.get("video.is_depth_map")
-        return self.is_picture and len(self.shape) == 3 and not depth
-
-    @property
-    def image_size(self) -> ImageSize:
-        first, second, third = self.shape
-        return (second, third) if first in (1, 3, 4) and third not in (1, 3, 4) else (first, second)
-
-    @property
-    def value_names(self) -> tuple[str, ...]:
-        """One name a value, or "" for each where they are not recorded. Files hold a list, a dict of lists or null."""
-        width, names = int(np.prod(self.shape)), self.names or []
-        if isinstance(names, dict):
-            names = [name for key, group in names.items() for name in (group if isinstance(group, list) else [key])]
-        usable = isinstance(names, list) and len(names) == width and all(isinstance(name, str) for name in names)
-        return tuple(names) if usable else ("",) * width
-
-
-class Info(msgspec.Struct):
-    """meta/info.json. The totals are what it claims."""
-
-    codebase_version: str
-    fps: Annotated[float, msgspec.Meta(ge=1)]
-    features: dict[str, Feature]
-    data_path: str
-    video_path: str | None = None
-    robot_type: str | None = None
-    chunks_size: Annotated[int, msgspec.Meta(gt=0)] = 1000
-    total_episodes: int | None = None
-    total_frames: int | None = None
-    total_tasks: int | None = None
-    splits: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +48,13 @@ class Entry:
     record: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _DataFile:
+    path: Path
+    table: pa.Table  # without its images
+    runs: dict[int, tuple[int, int]] | None  # each episode's first row and length; None where a file is one episode
+
+
 @dataclass
 class Dataset:
     """Made by `open_dataset`. Data and video files are opened only when asked for, so any of them may be missing."""
@@ -109,7 +65,7 @@ class Dataset:
     episodes: list[Entry]
     tasks: dict[int, str]  # by task_index
     camera_keys: dict[str, str]  # feature key by camera name
-    _last_read: tuple[Path, pa.Table] | None = field(default=None, repr=False)
+    _last_read: _DataFile | None = field(default=None, repr=False)
 
     def require_episodes(self, numbers: Iterable[int]) -> None:
         if unknown := sorted(set(numbers) - {episode.index for episode in self.episodes}):
@@ -162,6 +118,11 @@ class Dataset:
             start = round(episode.record.get(f"videos/{key}/from_timestamp", 0) * fps)
         return Clip(path, start, episode.length, fps)
 
+    def release_memory(self) -> None:
+        """Forget the file that was read last. Arrow keeps freed memory until it is told not to."""
+        self._last_read = None
+        pa.default_memory_pool().release_unused()
+
     def _locate(self, template: str, episode: Entry, prefix: str, **fields: str) -> Path:
         with reading(self.root / "meta"):
             relative = Path(
@@ -185,24 +146,30 @@ class Dataset:
     def _find_rows(self, episode: Entry) -> tuple[pa.Table, int]:
         """The table of the episode's file, and the episode's first row in it."""
         path, last = self.data_file(episode), self._last_read
-        pictures = [key for key, feature in self.info.features.items() if feature.is_picture]
-        with reading(path):
-            if last is None or last[0] != path:
-                with pq.ParquetFile(path) as file:
-                    table = file.read([name for name in file.schema_arrow.names if name not in pictures])
-                last = self._last_read = path, table.combine_chunks()
-            table = last[1]
-            if self.info.codebase_version == "v3.0":
-                rows = np.flatnonzero(table["episode_index"].to_numpy() == episode.index)
-            else:
-                rows = np.arange(len(table))
-        if len(rows) != episode.length:
+        if last is None or last.path != path:
+            last = self._last_read = _read_data_file(path, self.info)
+        start, count = last.runs.get(episode.index, (0, 0)) if last.runs is not None else (0, len(last.table))
+        if count != episode.length:
             raise UserError(
-                f"{path} holds {len(rows)} rows of episode {episode.index}, and the metadata says {episode.length}."
+                f"{path} holds {count} rows of episode {episode.index}, and the metadata says {episode.length}. "
+                "`robopolicy data repair` lists the episodes afresh from the rows."
             )
-        if rows[-1] - rows[0] >= episode.length:
-            raise UserError(f"{path} mixes the rows of episode {episode.index} with those of another.")
-        return table, int(rows[0])
+        return last.table, start
+
+
+def _read_data_file(path: Path, info: Info) -> _DataFile:
+    pictures = [key for key, feature in info.features.items() if feature.is_picture]
+    with reading(path), pq.ParquetFile(path) as file:
+        columns = [name for name in file.schema_arrow.names if name not in pictures]
+        table = file.read(columns, use_threads=False)  # Each thread would keep a pool of memory.
+        if info.codebase_version != "v3.0":
+            return _DataFile(path, table, None)
+        owners = table["episode_index"].to_numpy()
+        numbers, starts, counts = np.unique(owners, return_index=True, return_counts=True)
+        if np.count_nonzero(np.diff(owners)) > max(len(numbers) - 1, 0):
+            raise ValueError("the rows of its episodes are mixed")
+    runs = zip(starts.tolist(), counts.tolist(), strict=True)
+    return _DataFile(path, table, dict(zip(numbers.tolist(), runs, strict=True)))
 
 
 @contextmanager
@@ -215,20 +182,6 @@ def reading(path: Path) -> Iterator[None]:
     except (OSError, ValueError, LookupError, TypeError, pa.ArrowException, msgspec.DecodeError) as error:
         cause = f"{error} is absent" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise UserError(f"{path} is damaged ({cause}). Copy or download the dataset again.") from error
-
-
-def read_info(root: Path) -> Info:
-    if not root.exists():
-        raise UserError(f"{root} does not exist.")
-    if not (root / "meta/info.json").is_file():
-        raise UserError(
-            f"{root} is not a LeRobot dataset: it has no meta/info.json. "
-            "`robopolicy data convert` makes one from other formats."
-        )
-    version = read_json(root / "meta/info.json", dict[str, Any]).get("codebase_version")
-    if version not in VERSIONS:
-        raise UserError(f"{root} has LeRobot format {version}; robopolicy reads {', '.join(VERSIONS)}.")
-    return read_json(root / "meta/info.json", Info)
 
 
 def read_tasks(root: Path, info: Info) -> dict[int, str]:

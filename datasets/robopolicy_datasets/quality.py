@@ -193,8 +193,8 @@ def _disagreement(given: Floats, result: Floats, owner: Ints, episodes: int) -> 
         return np.bincount(owner, distance, episodes) / np.bincount(owner, minlength=episodes)
 
 
-def _outliers(values: Floats, least: float = 0) -> Ints:
-    """Which values lie far above the rest, both against their spread and in proportion."""
+def _outliers(values: Floats, least: float) -> Ints:
+    """Which values lie far above the rest, both against their spread and in proportion, and above `least`."""
     if np.isfinite(values).sum() < 10:  # Fewer cannot show what is usual.
         return np.array([], np.int64)
     median = np.nanmedian(values)
@@ -218,8 +218,8 @@ def _add_reasons(
     lengths = np.array([one.frames for one in episodes], float)
     outliers = {
         "its actions disagree with other episodes'": _outliers(divergence, least=_NOTABLE_DIVERGENCE),
-        "it is unusually long": _outliers(lengths),
-        "it is unusually short": _outliers(1 / lengths),
+        "it is unusually long": _outliers(lengths, least=2 * float(np.median(lengths))),
+        "it is unusually short": _outliers(1 / lengths, least=2 / float(np.median(lengths))),
     }
     for reason, numbers in outliers.items():
         for number in numbers:

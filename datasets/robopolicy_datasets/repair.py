@@ -23,13 +23,12 @@ from robopolicy_datasets.dataset import (
     Clip,
     Dataset,
     Entry,
-    Info,
     describe,
     is_unclosed,
-    read_info,
     read_records,
     reading,
 )
+from robopolicy_datasets.declarations import Info, read_info
 from robopolicy_datasets.decoding import require_frames, video_index
 from robopolicy_datasets.encoding import write_clip
 from robopolicy_datasets.episode import LazyFrames

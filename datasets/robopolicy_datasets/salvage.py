@@ -20,7 +20,7 @@ from thrift.protocol.TCompactProtocol import TCompactProtocol
 from thrift.Thrift import TException, TType
 from thrift.transport.TTransport import TFileObjectTransport
 
-from robopolicy_datasets.dataset import Feature, Info
+from robopolicy_datasets.declarations import Feature, Info
 
 type _Struct = dict[int, tuple[int, Any]]  # By field number: the Thrift type, and the value.
 

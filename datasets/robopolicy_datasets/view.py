@@ -113,8 +113,7 @@ def _video(dataset: Dataset, clips: Mapping[str, Clip]) -> str | None:
     if not clips:
         return None
     shapes = [dataset.spec.cameras[camera] for camera in clips]
-    side = min(_VIDEO_HEIGHT, max(height for height, _ in shapes))
-    sizes = [(side, max(side * width // height, 1)) for height, width in shapes]
+    sizes = [(_VIDEO_HEIGHT, max(_VIDEO_HEIGHT * width // height, 1)) for height, width in shapes]
     rows = (np.hstack(list(map(resize, frames, sizes))) for frames in zip(*map(decode, clips.values()), strict=True))
     try:
         return base64.b64encode(encode_mp4(rows, dataset.spec.fps)).decode()

@@ -221,3 +221,12 @@ def test_a_folder_that_is_no_dataset_is_a_mistake_and_not_a_fault(cli, tmp_path)
     outcome = cli("data", "check", tmp_path)
     assert outcome.status == 2
     assert "data convert" in outcome.err
+
+
+def test_the_heading_of_a_pushed_object_is_no_reason_to_drop_episodes(cli, shared_data, tmp_path):
+    cli("data", "convert", shared_data / "zarr_pusht/pusht_first10_with_images.zarr", tmp_path / "out", "--fps", 10)
+    outcome = cli("data", "check", tmp_path / "out", "--json")
+    assert outcome.json["faults"] == []
+    (wraps,) = [warning["places"] for warning in outcome.json["warnings"] if warning["kind"] == "angle-wrap"]
+    assert {place["episode"] for place in wraps} == {1, 4}
+    assert not {1, 4} & set(cli("data", "info", tmp_path / "out", "--json").json["drop"])

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robopolicy_datasets.dataset import Feature, Info, open_dataset, read_info
+from robopolicy_datasets.dataset import open_dataset
+from robopolicy_datasets.declarations import Feature, Info, read_info
 from robopolicy_datasets.decoding import decode
 from robopolicy_datasets.salvage import salvage
 

@@ -7,7 +7,8 @@ from robopolicy_datasets.checks.cameras import check_cameras
 from robopolicy_datasets.checks.findings import REWRITE, Finding, Place, merged
 from robopolicy_datasets.checks.joints import check_joints
 from robopolicy_datasets.checks.metadata import check_declarations, check_rows, check_statistics, check_totals
-from robopolicy_datasets.dataset import open_dataset, read_info
+from robopolicy_datasets.dataset import open_dataset
+from robopolicy_datasets.declarations import read_info
 from robopolicy_datasets.motion import Motion, read_motion
 
 

@@ -27,8 +27,8 @@ def check_joints(spec: Spec, motions: Sequence[Motion]) -> Iterator[Finding]:
             message = f"The arm rests for {IDLE_SECONDS:g} s or more at the start, which teaches a policy to wait."
             fix = "`robopolicy data clean DATASET OUT --trim-idle` cuts these frames."
             yield Finding("idle-start", message, fix, (Place(index, (0, start - 1)),))
-        yield from _check_wraps(index, "state", spec.state, motion.state, stillness.state)
-        yield from _check_wraps(index, "action", spec.action, motion.action, stillness.action)
+        yield from _check_wraps(spec, index, "state", motion.state, stillness.state)
+        yield from _check_wraps(spec, index, "action", motion.action, stillness.action)
         if _repeats_state(motion):
             message = "The actions repeat the state of the same frame, so a policy learns to stay where it is."
             fix = "Record the commanded targets as the action, or use the next frame's state."
@@ -61,8 +61,9 @@ def _constant(names: Sequence[str], episodes: Sequence[Floats], extent: Extent) 
     ]
 
 
-def _check_wraps(episode: int, column: str, names: Sequence[str], values: Floats, extent: Extent) -> Iterator[Finding]:
+def _check_wraps(spec: Spec, episode: int, column: str, values: Floats, extent: Extent) -> Iterator[Finding]:
     """A wrap is a step of about one turn that crosses nearly all of a joint's range."""
+    names = spec.state if column == "state" else spec.action
     with np.errstate(invalid="ignore"):
         steps = np.abs(np.diff(values, axis=0, prepend=values[:1]))
     for number in np.flatnonzero((steps > 0.8 * extent.span).any(axis=0)).tolist():
@@ -70,10 +71,15 @@ def _check_wraps(episode: int, column: str, names: Sequence[str], values: Floats
         turns = _TURNS if extent.low[number] < -50 else _TURNS[_TURNS != 200]
         wraps = (step > 0.8 * extent.span[number]) & (np.abs(step[:, None] / turns - 1) < 0.1).any(axis=1)
         is_switch = len(np.unique(values[:, number])) <= 2  # as a hand that is either open or closed
-        if wraps.any() and not is_switch and not names[number].endswith(".vel"):
-            message = f"{_label(names, number)} of the {column} jumps by a full turn: its encoder or angle wraps."
+        if not wraps.any() or is_switch or names[number].endswith(".vel"):
+            continue
+        message = f"In the {column}, {_label(names, number)} jumps by a full turn."
+        places = places_where(episode, wraps)
+        if column == "action" or len(spec.state) == len(spec.action) or names[number].endswith(".pos"):
             fix = f"Calibrate with this joint at the middle of its travel. {DROP}"
-            yield Finding("encoder-wrap", message, fix, places_where(episode, wraps))
+            yield Finding("encoder-wrap", message, fix, places)
+        else:  # Probably an object's heading, which no recording can keep from wrapping.
+            yield Finding("angle-wrap", message, "Store the angle as its sine and cosine.", places, "warning")
 
 
 def _repeats_state(motion: Motion) -> bool:
