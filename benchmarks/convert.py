@@ -38,12 +38,12 @@ class Case(NamedTuple):
 CASES = {
     "large": Case(4, 50, (480, 640), 2),
     "large-av1": Case(4, 50, (480, 640), 2, codec="av1"),
-    "small": Case(20, 150, (96, 96), 2),
-    "no-camera": Case(200, 150, (0, 0), 0, contenders=("robopolicy", "add_frame")),
+    "small": Case(10, 150, (96, 96), 2),
+    "no-camera": Case(100, 150, (0, 0), 0, contenders=("robopolicy", "add_frame")),
     "v2.1": Case(4, 50, (480, 640), 2, from_lerobot=True),
     "memory-1x": Case(10, 100, (240, 320), 1, contenders=("robopolicy",)),
     "memory-10x": Case(100, 100, (240, 320), 1, contenders=("robopolicy",)),
-    "memory-no-camera-10x": Case(2000, 150, (0, 0), 0, contenders=("robopolicy",)),
+    "memory-no-camera-10x": Case(1000, 150, (0, 0), 0, contenders=("robopolicy",)),
 }
 
 

@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import dropwhile, islice
+from itertools import chain, compress, dropwhile, islice
 from pathlib import Path
 from typing import Literal
 
@@ -52,7 +52,7 @@ class Clip(msgspec.Struct):
 
 
 def write_clip(frames: Images, path: Path, size: ImageSize, fps: int, codec: Codec | None) -> Clip:
-    """Write one camera's episode and decode it again. With no `codec`, video is copied where it can be, else H.264."""
+    """Write one camera's episode and read it back. With no `codec`, video is copied where it can be, else H.264."""
     copied = False
     if codec is None and isinstance(frames, VideoFrames):
         next(iter(frames[:1]))  # The source says here if its video is missing, short or not where it should be.
@@ -60,7 +60,7 @@ def write_clip(frames: Images, path: Path, size: ImageSize, fps: int, codec: Cod
             copied, codec = _copy(source, frames, path, size, fps), _like(source.streams.video[0])
     if not copied:
         _encode(frames, path, size, fps, codec or "h264")
-    return _read_back(path, len(frames), copied)
+    return _read_back(path, len(frames), fps, copied)
 
 
 def _encode(frames: Images, path: Path, size: ImageSize, fps: int, codec: Codec) -> None:
@@ -127,27 +127,28 @@ def _mux(output: OutputContainer, stream: VideoStream, packet: av.Packet, shown:
     output.mux(packet)
 
 
-def _read_back(path: Path, length: int, copied: bool) -> Clip:
-    sampled = set(np.linspace(0, length - 1, _SAMPLED_FRAMES).round().tolist())
-    histogram, checksum, decoded, delay = np.zeros((3, 256)), 0, 0, None
-    to_rgb = VideoReformatter()
+def _read_back(path: Path, length: int, fps: int, copied: bool) -> Clip:
+    """Read every encoded frame. Decode all of a copy, which may be damaged, but only a sample of our own encoding."""
+    sampled = set(np.linspace(0, length - 1, _SAMPLED_FRAMES).round().astype(int).tolist())
+    histogram, checksum, decoded, to_rgb = np.zeros((3, 256)), 0, 0, VideoReformatter()
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
         stream.codec_context.thread_count = 1
-        for packet in container.demux(stream):
-            if packet.size:
-                checksum = zlib.crc32(packet, checksum)
-                delay = packet.dts if delay is None else delay
-            for frame in stream.decode(packet):
-                if decoded in sampled:
-                    histogram += pixel_histogram(
-                        np.asarray(to_rgb.reformat(frame, format="rgb24").to_ndarray(), np.uint8)
-                    )
-                decoded += 1
-        if decoded != length:
-            raise UserError(f"its video holds {decoded} frames for {length} steps")
+        packets = list(_packets(container))
+        if len(packets) != length:
+            raise UserError(f"it has {len(packets)} frames for {length} steps")
+        for packet in packets:
+            checksum = zlib.crc32(packet, checksum)
+        groups = np.cumsum([packet.is_keyframe for packet in packets])  # Each can be decoded without the others.
+        wanted = packets if copied else list(compress(packets, np.isin(groups, groups[list(sampled)])))
+        for frame in chain.from_iterable(map(stream.decode, [*wanted, None])):
+            decoded += 1
+            if round((frame.pts or 0) * float(stream.time_base or 0) * fps) in sampled:
+                histogram += pixel_histogram(np.asarray(to_rgb.reformat(frame, format="rgb24").to_ndarray(), np.uint8))
+        if decoded != len(wanted):
+            raise UserError(f"{len(wanted) - decoded} of its frames cannot be decoded")
         codec, pixel_format = stream.codec.canonical_name, str(stream.pix_fmt)
-        header = f"{codec} {pixel_format} {delay} {(stream.codec_context.extradata or b'').hex()}"
+        header = f"{codec} {pixel_format} {packets[0].dts} {(stream.codec_context.extradata or b'').hex()}"
     shares = histogram / histogram.sum(1, keepdims=True)
     return Clip(codec, pixel_format, header, checksum, shares.tolist(), copied)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from robopolicy.errors import UserError
 from robopolicy_datasets.dataset import reading
 from robopolicy_datasets.episode import Images
 from robopolicy_datasets.keymap import KeyMap
@@ -82,12 +83,14 @@ class Request:
 @contextmanager
 def parsing(path: Path, *errors: type[Exception]) -> Iterator[None]:
     """`reading`, for format libraries: they also report damage in other ways, and as `errors` of their own."""
-    damage = (RuntimeError, EOFError, zipfile.BadZipFile, zlib.error, *errors)
+    errors += (RuntimeError, EOFError, AttributeError, zipfile.BadZipFile, zlib.error)
     with reading(path):
         try:
             yield
-        except damage as error:
-            raise ValueError(error) from error
+        except UserError:
+            raise
+        except errors as error:
+            raise ValueError(str(error) or type(error).__name__) from error
 
 
 def measured_rate(times: NDArray[Any]) -> float | None:

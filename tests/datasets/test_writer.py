@@ -125,6 +125,14 @@ def test_half_black_half_white_has_std_one_half_and_red_stays_red(tmp_path, stor
     assert np.allclose(data.in_lerobot()[3]["observation.images.red"].mean((1, 2)), [1, 0, 0], atol=0.02)
 
 
+@pytest.mark.parametrize("codec", ["h264", "av1", "lossless"])
+def test_pixel_statistics_cover_the_whole_of_a_long_episode(tmp_path, stored, codec):
+    frames = np.zeros((151, 16, 16, 3), np.uint8)
+    frames[76:] = 255
+    write_dataset(tmp_path / "data", FILMED, [episode(151, images={"front": frames})], codec=codec)
+    assert np.allclose(stored(tmp_path / "data").meta("stats")["observation.images.front"]["mean"], 0.5, atol=0.01)
+
+
 def test_a_reused_buffer_is_stored_as_it_was_when_yielded(tmp_path, stored):
     def episodes():
         values, frames = np.zeros((20, 2)), np.zeros((20, 16, 16, 3), np.uint8)

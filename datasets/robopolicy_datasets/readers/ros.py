@@ -1,7 +1,6 @@
 """ROS 1 bags, and ROS 2 bags in MCAP or SQLite, read without ROS. Each bag is an episode, aligned to one rate."""
 
 import re
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -43,11 +42,8 @@ def recognises(path: Path) -> bool:
 @contextmanager
 def _opened(bag: Path) -> Iterator[Any]:
     library, types = import_extra("rosbags.highlevel", "ros"), import_extra("rosbags.typesys", "ros")
-    import apsw
-    from rosbags import rosbag1, rosbag2
-
-    errors = (library.AnyReaderError, rosbag1.ReaderError, rosbag2.ReaderError, apsw.Error, struct.error)
-    with parsing(bag, *errors, AssertionError), TemporaryDirectory() as scratch:
+    # Damage surfaces as the errors of every storage and compression library below this one.
+    with parsing(bag, Exception), TemporaryDirectory() as scratch:
         named = bag
         for suffix, magic in _MAGIC.items():  # The library goes by the suffix.
             if bag.is_file() and bag.suffix != suffix and files_starting_with(magic, bag):
