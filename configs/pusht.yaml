@@ -2,7 +2,11 @@
 encoder: state
 angles: [4]
 history: 2
-width: 512
+width: 384
+flow_steps: 6
+temperature: 1
 batch_size: 256
 noise_draws: 1
+feature_noise: 0
+learning_rate: 2e-3
 steps: 15000

@@ -44,6 +44,13 @@ class Observation:
         return type(self)(self.state[rows], images, *optional)  # type: ignore[arg-type]
 
     @classmethod
+    def blank(cls, spec: Spec, timing: Timing, count: int = 1) -> Self:
+        """Zeros, in the shapes that a policy takes."""
+        frames = (count, timing.history)
+        images = {camera: np.zeros((*frames, *size, 3), np.uint8) for camera, size in spec.cameras.items()}
+        return cls(np.zeros((*frames, len(spec.state)), np.float32), images)
+
+    @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """One batch with the rows of all `parts`."""
 
@@ -73,7 +80,7 @@ class Observation:
 
 
 class Policy(Protocol):
-    """Stateless: the history and the action queue live in `robopolicy.executor.ChunkExecutor`."""
+    """Stateless: the history and the action queue live in `robopolicy.executor`."""
 
     @property
     def spec(self) -> Spec: ...

@@ -1,5 +1,6 @@
 """Atomic writes that never replace a user's files, and typed, versioned JSON."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -52,8 +53,8 @@ def write_json(path: Path, value: object) -> None:
 
 def read_json[T](path: Path, schema: type[T]) -> T:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=schema)
-    except (OSError, msgspec.DecodeError) as error:
+        return msgspec.convert(json.loads(path.read_bytes()), schema)  # json, unlike msgspec, takes what Notepad saves.
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
 
 

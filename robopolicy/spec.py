@@ -54,3 +54,15 @@ def require_match(needs: Spec, needs_label: str, offers: Spec, offers_label: str
             differences.append(f"camera '{camera}' is missing (there is {', '.join(offers.cameras) or 'none'})")
     if differences:
         raise UserError(f"{needs_label} does not fit {offers_label}: {'; '.join(differences)}.")
+
+
+def filled_in(spec: Spec, label: str, other: Spec, other_label: str) -> Spec:
+    """`spec`, with the names and units that it lacks taken from `other`, which must match it."""
+    require_match(spec, label, other, other_label)
+    names = {
+        field: tuple(a or b for a, b in zip(getattr(spec, field), getattr(other, field), strict=True))
+        for field in ("state", "action")
+    }
+    return msgspec.structs.replace(
+        spec, **names, units=spec.units or other.units, action_mode=spec.action_mode or other.action_mode
+    )

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import robopolicy
 from robopolicy.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -37,7 +38,17 @@ class Outcome:
 
     @property
     def json(self):
+        assert self.status == 0, self.err
         return json.loads(self.out)
+
+    def refused(self, *phrases):
+        """Whether this is a user's error: status 2, no result, no traceback, and a message with every phrase."""
+        message = " ".join(self.err.split())
+        assert (self.status, self.out) == (2, ""), self
+        assert "Traceback" not in message
+        for phrase in phrases:
+            assert phrase in message
+        return True
 
 
 @pytest.fixture
@@ -71,3 +82,25 @@ def browser_page():
         yield page
         browser.close()
     assert not errors
+
+
+@pytest.fixture(scope="session")
+def demonstrations(tmp_path_factory, private_cache):
+    path = tmp_path_factory.mktemp("demonstrations") / "data"
+    robopolicy.collect("so101-pick-place", out=path, episodes=3, image_size=32)
+    return path
+
+
+@pytest.fixture(scope="session")
+def cloned_run(tmp_path_factory, demonstrations):
+    """A briefly trained camera policy: real in every part, though it rarely succeeds."""
+    path = tmp_path_factory.mktemp("cloned") / "run"
+    robopolicy.train("flow", data=[demonstrations], out=path, steps=100, image_size=32, width=64, batch_size=32)
+    return path
+
+
+@pytest.fixture(scope="session")
+def bundle_folder(tmp_path_factory, cloned_run):
+    path = tmp_path_factory.mktemp("exported") / "bundle"
+    robopolicy.export_bundle(cloned_run, out=path, precision="int8")
+    return path

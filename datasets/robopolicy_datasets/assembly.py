@@ -58,33 +58,49 @@ def write_lerobot(
         job: identifies the source and the settings, so that an interrupted write can resume.
         advance: called with the number of episodes done.
     """
-    video_keys = [IMAGE_PREFIX + camera for camera in spec.cameras]
     with staging_folder(path, job) as work:
         folders, frames = stage_episodes(episodes, spec, work, partial(stage, spec=spec, codec=codec), advance)
         with published(path, work) as root:
-            root.mkdir()
-            files, totals = layout(root, spec.fps, video_keys), Totals(frames, work)
-            numbered = {task: number for number, task in enumerate(dict.fromkeys(tasks))}
-            origins, splits, copied = [], [], 0
-            for episode in read_staged(folders, spec.fps, numbered):
-                files.add(episode)
-                totals.add(episode.numbers(), episode.histograms())
-                origins.append(episode.record.name)
-                splits.append(episode.record.split)
-                copied += sum(clip.copied for clip in episode.record.clips.values())
-            info = files.finish(list(numbered)) | {
-                "robot_type": robot_type,
-                "fps": spec.fps,
-                "chunks_size": CHUNK_FILES,
-            }
-            info |= {"total_episodes": len(folders), "total_frames": frames, "total_tasks": len(numbered)}
-            info |= {"splits": _split_ranges(splits), "features": _features(episode, spec, names or {})}
-            ours = {"format_version": 1, "spec": spec, **(provenance or {})}
-            write_json(root / "meta/info.json", info)
-            write_json(root / "meta/stats.json", as_lists(totals.statistics()))
-            write_json(root / "meta/robopolicy.json", ours | ({"source_episodes": origins} if any(origins) else {}))
+            numbered, copied = assemble(root, spec, folders, frames, layout, robot_type, names, tasks, provenance)
             _read_back(root, folders, numbered)
     return Written(len(folders), frames, copied)
+
+
+def assemble(
+    root: Path,
+    spec: Spec,
+    folders: Sequence[Path],
+    frames: int,
+    layout: Callable[[Path, int, Sequence[str]], Layout],
+    robot_type: str | None,
+    names: Mapping[str, Any] | None = None,
+    tasks: Sequence[str] = (),
+    provenance: Mapping[str, Any] | None = None,
+) -> tuple[dict[str, int], int]:
+    """Make a dataset at `root` from staged episodes. Returns the tasks' numbers, and how many clips were copies."""
+    video_keys, work = [IMAGE_PREFIX + camera for camera in spec.cameras], folders[0].parent
+    root.mkdir()
+    files, totals = layout(root, spec.fps, video_keys), Totals(frames, work)
+    numbered = {task: number for number, task in enumerate(dict.fromkeys(tasks))}
+    origins, splits, copied = [], [], 0
+    for episode in read_staged(folders, spec.fps, numbered):
+        files.add(episode)
+        totals.add(episode.numbers(), episode.histograms())
+        origins.append(episode.record.name)
+        splits.append(episode.record.split)
+        copied += sum(clip.copied for clip in episode.record.clips.values())
+    info = files.finish(list(numbered)) | {
+        "robot_type": robot_type,
+        "fps": spec.fps,
+        "chunks_size": CHUNK_FILES,
+    }
+    info |= {"total_episodes": len(folders), "total_frames": frames, "total_tasks": len(numbered)}
+    info |= {"splits": _split_ranges(splits), "features": _features(episode, spec, names or {})}
+    ours = {"format_version": 1, "spec": spec, **(provenance or {})}
+    write_json(root / "meta/info.json", info)
+    write_json(root / "meta/stats.json", as_lists(totals.statistics()))
+    write_json(root / "meta/robopolicy.json", ours | ({"source_episodes": origins} if any(origins) else {}))
+    return numbered, copied
 
 
 def _read_back(root: Path, folders: Sequence[Path], tasks: dict[str, int]) -> None:

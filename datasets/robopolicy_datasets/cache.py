@@ -25,8 +25,8 @@ _LAYOUT = "rgb-stretch-1"  # Part of every key: change it when the same source w
 _SPARE_BYTES = 1 << 30  # The cache leaves this much of the disk for checkpoints.
 
 
-def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageSize) -> Frames:
-    """Load a LeRobot dataset with the named cameras (None for all) at `image_size`."""
+def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageSize, cache: bool = True) -> Frames:
+    """Load a LeRobot dataset with the named cameras (None for all) at `image_size`. For a few frames, skip the `cache`."""
     dataset = open_dataset(path)
     names = list(dataset.camera_keys if cameras is None else cameras)
     for name in names:
@@ -40,7 +40,7 @@ def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageS
         spec=msgspec.structs.replace(dataset.spec, cameras=dict.fromkeys(names, size)),
         state=columns[STATE],
         action=columns[ACTION],
-        images={name: _image_rows(dataset, name, size) for name in names},
+        images={name: _image_rows(dataset, name, size, cache) for name in names},
         episode_ends=np.cumsum([episode.length for episode in dataset.episodes]),
         sim_state=columns[SIM_STATE] if dataset.spec.sim_state else None,
     )
@@ -59,8 +59,10 @@ def _read_columns(dataset: Dataset) -> dict[str, Floats]:
     return {key: np.concatenate(found) for key, found in parts.items()}
 
 
-def _image_rows(dataset: Dataset, camera: str, size: ImageSize) -> ImageRows:
+def _image_rows(dataset: Dataset, camera: str, size: ImageSize, cache: bool) -> ImageRows:
     clips = [dataset.clip(episode, camera) for episode in dataset.episodes]
+    if not cache:
+        return StreamedRows(clips, size)
     shape = (sum(clip.length for clip in clips), *size, 3)
     folder = Path(os.environ.get("ROBOPOLICY_CACHE") or platformdirs.user_cache_dir("robopolicy")) / "frames"
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """The one writer of LeRobot v3 datasets, on pyarrow and PyAV."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -79,8 +80,8 @@ class _Table:
 class _Video:
     """One camera's clips, joined into numbered files."""
 
-    def __init__(self, root: Path, key: str, fps: int) -> None:
-        self._root, self._key, self._fps = root, key, fps
+    def __init__(self, root: Path, key: str, fps: int, link: bool) -> None:
+        self._root, self._key, self._fps, self._link = root, key, fps, link
         self._clips: list[Path] = []
         self._header, self._number, self._frames, self._bytes = "", 0, 0, 0
 
@@ -88,7 +89,7 @@ class _Video:
         """Return where the episode's frames will lie."""
         clip, header = episode.clip_path(self._key), episode.record.clips[self._key].header
         size = clip.stat().st_size
-        if self._clips and (header != self._header or self._bytes + size > VIDEO_FILE_MB * 2**20):
+        if self._clips and (self._link or header != self._header or self._bytes + size > VIDEO_FILE_MB * 2**20):
             self.close()
         self._clips.append(clip)
         first, self._frames = self._frames, self._frames + len(episode.rows)
@@ -96,17 +97,23 @@ class _Video:
         return _place(self._number) | {"from_timestamp": first / self._fps, "to_timestamp": self._frames / self._fps}
 
     def close(self) -> None:
-        join_clips(self._clips, _new_file(self._root, f"videos/{self._key}", self._number, ".mp4"), self._fps)
+        path = _new_file(self._root, f"videos/{self._key}", self._number, ".mp4")
+        with contextlib.suppress(OSError):  # FAT, as on most memory sticks, has no links.
+            if self._link:
+                path.hardlink_to(self._clips[0])
+        if not path.exists():
+            join_clips(self._clips, path, self._fps)
         self._clips, self._number, self._frames, self._bytes = [], self._number + 1, 0, 0
 
 
 class LayoutV3:
     """Many episodes to a file, and a table that says where each one lies."""
 
-    def __init__(self, root: Path, fps: int, video_keys: Sequence[str]) -> None:
+    def __init__(self, root: Path, fps: int, video_keys: Sequence[str], link_clips: bool = False) -> None:
+        """`link_clips` gives each clip a file of its own, which shares its storage with the staged one."""
         self._root = root
         self._data, self._episodes = _Table(root, "data"), _Table(root, "meta/episodes")
-        self._videos = {key: _Video(root, key, fps) for key in video_keys}
+        self._videos = {key: _Video(root, key, fps, link_clips) for key in video_keys}
         self._listed: dict[str, list[Any]] = defaultdict(list)
 
     def add(self, episode: Staged) -> None:

@@ -29,4 +29,8 @@ COMMANDS = {
     "eval": Command("robopolicy.cli.evaluate:evaluate", "Compare policies on the same starts."),
     "export": Command("robopolicy.cli.export:export_bundle", "Write a bundle that runs without torch."),
     "deploy": Command("robopolicy.cli.deploy:deploy", "Run a policy on a robot at its control rate."),
+    "ctl": Command("robopolicy.cli.ctl:ctl", "Start, stop, park or ask the running daemon."),
+    "doctor": Command("robopolicy.cli.doctor:doctor", "Check an arm, its cameras and a policy, without moving."),
+    "virtual-arm": Command("robopolicy.cli.virtual_arm:virtual_arm", "Simulate an SO-101 behind a serial port."),
+    "serve": Command("robopolicy.cli.serve:serve", "Serve a policy to another machine, in openpi's protocol."),
 }

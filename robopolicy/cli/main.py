@@ -1,5 +1,6 @@
 """The `robopolicy` program: finds the command, parses its flags, and prints its result or its error."""
 
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -46,7 +47,10 @@ def _run(name: str, words: list[str]) -> int:
     import msgspec
     from rich.console import Console
 
+    gc.disable()  # Importing makes a million objects that all live on, and scanning them slows it by a tenth.
     function = resolve_name(COMMANDS[name].function)
+    gc.freeze()
+    gc.enable()
     positional, keywords = _parse(function, f"robopolicy {name}", words)
     as_json = keywords.pop("json")
     result = function(*positional, **keywords)

@@ -1,17 +1,37 @@
 """Turns whatever a user gives as POLICY into a policy."""
 
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from robopolicy.contracts import Policy
 from robopolicy.errors import UserError
+from robopolicy.files import read_json
+from robopolicy.progress import note
+from robopolicy.spec import Spec
 
 if TYPE_CHECKING:
     from robopolicy.policy.base import SteerablePolicy
+    from robopolicy.policy.stages import TorchPolicy
+
+USUAL_FPS = 30  # the rate at which LeRobot records and runs, unless told otherwise
 
 
-def load(policy: Path | str, task: str | None = None) -> Policy:
-    """Load a run, a bundle, or with `task` its scripted "expert". Only a run imports torch."""
+def load(
+    policy: Path | str,
+    task: str | None = None,
+    *,
+    fps: int | None = None,
+    offered: Spec | None = None,
+    instruction: str = "",
+) -> Policy:
+    """Load a run, a bundle, a LeRobot checkpoint, a `ws://` server, or with `task` its scripted "expert".
+
+    A checkpoint does not record its rate, and another project's server says nothing of itself. They take what is
+    missing from `fps`, and from the spec of the task or the `offered` one of the robot. `instruction` is a server's prompt.
+    """
     folder = Path(policy)
     if policy == "expert":
         from robopolicy_sims import make_expert
@@ -23,7 +43,43 @@ def load(policy: Path | str, task: str | None = None) -> Policy:
         from robopolicy.bundle import Bundle
 
         return Bundle(folder)
-    return load_run(folder, "")
+    if task and not (folder / "policy.json").is_file():
+        from robopolicy_sims import make_task
+
+        simulation = make_task(task, 1)
+        offered, instruction = simulation.spec, instruction or simulation.instruction
+    if is_remote(policy):
+        from robopolicy.policy.adapters.remote import RemotePolicy
+
+        return RemotePolicy(str(policy), offered, instruction)
+    return load_weights(policy, "", fps, offered.fps if offered else USUAL_FPS)
+
+
+def is_remote(policy: Path | str) -> bool:
+    return str(policy).startswith(("ws://", "wss://"))
+
+
+def load_weights(policy: Path | str, purpose: str, fps: int | None, usual_fps: int = USUAL_FPS) -> "TorchPolicy":
+    """Load a run or a LeRobot checkpoint, for a `purpose` such as "Exporting"."""
+    folder = _checkpoint_folder(Path(policy))
+    if folder is None:
+        return load_run(policy, purpose)
+    from robopolicy.policy.adapters.lerobot_checkpoint import load_checkpoint
+
+    checkpoint = load_checkpoint(folder, fps or usual_fps)
+    if dataset := training_data(policy):
+        from robopolicy_datasets.dataset import open_dataset
+
+        known, spec = open_dataset(dataset).spec, checkpoint.spec
+        if (len(known.state), len(known.action)) != (len(spec.state), len(spec.action)):
+            raise UserError(
+                f"{folder} declares {len(spec.state)} state and {len(spec.action)} action values, but {dataset}, on "
+                f"which it was trained, has {len(known.state)} and {len(known.action)}."
+            )
+        checkpoint.spec = msgspec.structs.replace(known, cameras=spec.cameras, sim_state=(), fps=fps or known.fps)
+    elif not fps:
+        note(f"{policy} does not record its rate, so it is taken to be {usual_fps} fps.")
+    return checkpoint
 
 
 def load_run(policy: Path | str, purpose: str) -> "SteerablePolicy":
@@ -33,15 +89,26 @@ def load_run(policy: Path | str, purpose: str) -> "SteerablePolicy":
         from robopolicy.policy.saving import load_policy
 
         return load_policy(folder)
-    if policy == "expert" or (folder / "manifest.json").is_file():
+    if policy == "expert" or is_remote(policy) or (folder / "manifest.json").is_file() or _checkpoint_folder(folder):
         raise UserError(f"{purpose} needs a run, as `train` or `refine` writes it, and {policy} is not one.")
     if (folder / "run.json").is_file():
         raise UserError(f"The run in {folder} has not finished. Repeat its command with --resume.")
-    found = (
-        "holds no policy.json or manifest.json"
-        if folder.is_dir()
-        else "is a file"
-        if folder.exists()
-        else "does not exist"
-    )
-    raise UserError(f"{folder} {found}. A policy is a folder that `train`, `refine` or `export` wrote, or 'expert'.")
+    found = "holds no policy.json, manifest.json or config.json" if folder.exists() else "does not exist"
+    raise UserError(f"{folder} {found}. A policy is the folder of a run, a bundle or a LeRobot checkpoint.")
+
+
+def training_data(policy: Path | str) -> Path | None:
+    """The dataset that a LeRobot checkpoint was trained on, if that is still where it was."""
+    folder = _checkpoint_folder(Path(policy))
+    if folder is None or not (folder / "train_config.json").is_file():
+        return None
+    dataset = read_json(folder / "train_config.json", dict[str, Any]).get("dataset") or {}
+    home = Path(os.environ.get("HF_LEROBOT_HOME") or Path.home() / ".cache/huggingface/lerobot")
+    root = Path(dataset.get("root") or home / str(dataset.get("repo_id")))
+    return root if (root / "meta/info.json").is_file() else None
+
+
+def _checkpoint_folder(folder: Path) -> Path | None:
+    """LeRobot's `pretrained_model` folder, given itself, its checkpoint or its training run."""
+    places = (folder, folder / "pretrained_model", folder / "checkpoints/last/pretrained_model")
+    return next((place for place in places if (place / "config.json").is_file()), None)

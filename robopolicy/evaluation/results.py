@@ -38,6 +38,7 @@ class Comparison(msgspec.Struct):
     only_first: int  # starts from which the first policy succeeded and the second did not
     only_second: int
     p_value: float  # McNemar's exact test, two-sided
+    favours: str | None  # the better policy's name, if p is under 0.05
 
 
 def measure(
@@ -78,4 +79,7 @@ def compare(first: Result, second: Result) -> Comparison:
     pairs = list(zip(first.outcomes, second.outcomes, strict=True))
     only_first, only_second = pairs.count((True, False)), pairs.count((False, True))
     p_value = min(1.0, 2 * float(bdtr(min(only_first, only_second), only_first + only_second, 0.5)))
-    return Comparison(first.name, second.name, only_first, only_second, p_value)
+    better = first if only_first > only_second else second
+    return Comparison(
+        first.name, second.name, only_first, only_second, p_value, better.name if p_value < 0.05 else None
+    )

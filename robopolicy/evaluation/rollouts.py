@@ -9,7 +9,7 @@ import numpy as np
 from robopolicy.arrays import Bools, Floats, Ints
 from robopolicy.contracts import Observation, Policy, Step, Task, all_ids
 from robopolicy.errors import UserError
-from robopolicy.executor import ChunkExecutor
+from robopolicy.executor import ActionQueue, History
 from robopolicy.spec import require_match
 
 
@@ -52,24 +52,27 @@ class Player:
     def __init__(self, task: Task, policy: Policy, watcher: Watcher | None = None) -> None:
         require_match(policy.spec, "The policy", task.spec, "the task")
         self._task = task
-        self._executor = ChunkExecutor(policy.spec, policy.timing, task.num_envs)
+        self._timing = policy.timing
+        self._history = History(policy.spec, policy.timing, task.num_envs)
+        self._queue = ActionQueue(policy.timing, len(policy.spec.action), task.num_envs)
         self._watcher = watcher
 
     def start(self, ids: Ints, seeds: Ints) -> None:
         self._task.reset(ids, seeds)
-        self._executor.start(ids, seeds, self._task.observe(ids))
+        self._history.start(ids, seeds, self._task.observe(ids))
+        self._queue.start(ids)
         if self._watcher:
             self._watcher.started(ids, seeds)
 
     def observation(self, ids: Ints) -> Observation:
         """After an episode's end, this is its true last observation until `start` is called again."""
-        return self._executor.observation(ids)
+        return self._history.observation(ids, self._queue.step.astype(np.int64))
 
     def play(self, ids: Ints, chunks: Floats) -> Played:
         """Execute the first steps of `chunks` (B, H, A), stopping each environment where its episode ends."""
         if not np.isfinite(chunks).all():
             raise UserError("The policy gave an action that is not a finite number. Its weights may have diverged.")
-        timing, count = self._executor.timing, len(ids)
+        timing, count = self._timing, len(ids)
         played = Played(
             actions=np.clip(chunks[:, : timing.execute], *self._task.action_limits),
             rewards=np.zeros((count, timing.execute), np.float32),
@@ -79,11 +82,11 @@ class Player:
             truncated=np.zeros(count, bool),
             best_score=np.zeros(count),
         )
-        self._executor.submit(ids, chunks)
+        self._queue.submit(ids, chunks)
         rows = all_ids(count)
         for offset in range(timing.execute):
             live = ids[rows]
-            step = self._task.step(live, self._executor.next_actions(live))
+            step = self._task.step(live, self._queue.next_actions(live))
             played.actions[rows, offset] = step.action
             played.rewards[rows, offset] = step.reward
             played.steps[rows] += 1
@@ -92,14 +95,14 @@ class Player:
             played.truncated[rows] = step.truncated
             played.best_score[rows] = np.maximum(played.best_score[rows], step.score)
             if timing.history > 1:
-                self._executor.record(live, self._task.observe(live))
+                self._history.record(live, self._task.observe(live))
             if self._watcher:
                 self._watcher.stepped(live, step)
             rows = rows[~(step.terminated | step.truncated)]
             if not len(rows):
                 break
         if timing.history == 1:  # The frames in between would never be seen, so they are not rendered.
-            self._executor.record(ids, self._task.observe(ids))
+            self._history.record(ids, self._task.observe(ids))
         return played
 
 

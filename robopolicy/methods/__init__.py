@@ -10,8 +10,8 @@ class Entry(NamedTuple):
 
 METHODS = {
     "residual": Entry(
-        "robopolicy.methods.residual:ResidualPPO",
-        "PPO learns a bounded correction to each chunk of the frozen policy. For precision.",
+        "robopolicy.methods.residual:ResidualLearning",
+        "An actor learns a bounded correction to each chunk of the frozen policy. For precision.",
     ),
     "best-of-n": Entry(
         "robopolicy.methods.best_of_n:BestOfNLearning",

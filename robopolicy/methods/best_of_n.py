@@ -14,7 +14,7 @@ from robopolicy.contracts import Observation
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
 from robopolicy.policy.method import Memo, Method, OffPolicy, Transitions
-from robopolicy.policy.wrappers import BestOfN, BestOfNConfig, pick, scores
+from robopolicy.policy.wrappers import BestOfN, BestOfNConfig, scores
 from robopolicy.recipes import Count, Fraction, Rate, doc
 
 
@@ -45,8 +45,8 @@ class BestOfNLearning(Method):
     def act(self, observation: Observation) -> tuple[Tensor, Memo]:
         policy = self.policy
         state, features = policy.perceive(observation)
-        candidates = policy.candidates(features, policy.noise(observation))
-        chunks = pick(candidates, policy.best(features, candidates))
+        candidates = policy.propose(features, policy.noise(observation))
+        chunks = policy.improve(features, candidates)
         kept = candidates[:, :, : policy.timing.execute].half()  # most of replay's size
         return policy.normalizer.to_robot(chunks, state), {"features": features, "candidates": kept}
 
@@ -55,10 +55,17 @@ class BestOfNLearning(Method):
         with torch.no_grad():
             # The critics choose and the targets judge, so that one network's errors are not also rewarded by it.
             features, candidates = batch.next_memo["features"], batch.next_memo["candidates"].float()
-            chosen = pick(candidates, policy.best(features, candidates))
-            next_value = scores(self.targets, policy.inputs(features, chosen)).sigmoid().mean(-1)
+            chosen = policy.improve(features, candidates)
+            next_value = (
+                scores(self.targets, policy.critic_inputs(features, chosen[:, None], candidates))[:, 0]
+                .sigmoid()
+                .mean(-1)
+            )
             target = (batch.reward + batch.discount * next_value).clamp(0, 1)
-        logits = scores(policy.critics, policy.inputs(batch.memo["features"], batch.action))
+        logits = scores(
+            policy.critics,
+            policy.critic_inputs(batch.memo["features"], batch.action[:, None], batch.memo["candidates"].float()),
+        )[:, 0]
         loss = nn.functional.binary_cross_entropy_with_logits(logits, target[:, None].expand_as(logits))
         self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * (1 - 0.9 * progress)
         self.optimizer.zero_grad()

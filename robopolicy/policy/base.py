@@ -1,31 +1,29 @@
 """What every torch policy shares: encode an observation once, then decode chunks from given noise."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 import msgspec
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robopolicy.arrays import Floats
-from robopolicy.contracts import Observation, Timing
+from robopolicy.contracts import Observation
 from robopolicy.policy.normalizer import Normalizer
+from robopolicy.policy.stages import Stage, TorchPolicy
 from robopolicy.seeds import sampler_noise
-from robopolicy.spec import Spec
 
 
-class SteerablePolicy(nn.Module, ABC):
-    """A policy whose chunk is a pure function of features and noise. Refinement and export need this level."""
+class SteerablePolicy(TorchPolicy):
+    """A policy whose chunk is a pure function of features and noise. Refinement needs this level."""
 
     kind: ClassVar[str]  # its name in a saved run
     config: msgspec.Struct
-    spec: Spec
-    timing: Timing
+    arguments: Mapping[str, int] = {}  # what else it was built with, and must be again when it is loaded
     normalizer: Normalizer
     feature_size: int
-    noise_shape: tuple[int, ...]
-    temperature: float  # scales the noise of the chunk that is executed
 
     @abstractmethod
     def encode(self, state: Tensor, images: dict[str, Tensor]) -> Tensor:
@@ -58,6 +56,23 @@ class SteerablePolicy(nn.Module, ABC):
         chunks = self.normalizer.to_robot(self.decode(features, self.noise(observation, n)), state)
         return chunks.unflatten(0, (-1, n)).cpu().numpy()  # type: ignore[no-any-return, no-untyped-call]
 
+    def motion_scale(self) -> Floats:
+        """The spread of the demonstrated motion over the executed part of a chunk."""
+        return self.normalizer.chunk.scale[self.timing.execute - 1].cpu().numpy()
+
+    def stages(self) -> list[Stage]:
+        def encode(state: Tensor, *images: Tensor) -> Tensor:
+            return self.encode(state, dict(zip(self.spec.cameras, images, strict=True)))
+
+        return [
+            Stage("encoder", encode, ("state", *self.image_names()), ("features",)),
+            *self._decoding_stages(),
+            Stage("actions", self.normalizer.to_robot, ("chunks", "state"), ("actions",)),
+        ]
+
+    def _decoding_stages(self) -> list[Stage]:
+        return [Stage("head", self.decode, ("features", "noise"), ("chunks",))]
+
 
 class Wrapper(SteerablePolicy):
     """A refined policy: it keeps its base frozen, shares its features, and changes only how chunks are decoded."""
@@ -82,3 +97,20 @@ class Wrapper(SteerablePolicy):
 
     def encode(self, state: Tensor, images: dict[str, Tensor]) -> Tensor:
         return self.base.encode(state, images)
+
+    def decode(self, features: Tensor, noise: Tensor) -> Tensor:
+        return self.improve(features, self.propose(features, noise))
+
+    def _decoding_stages(self) -> list[Stage]:
+        return [
+            Stage("head", self.propose, ("features", "noise"), ("proposals",)),
+            Stage("refinement", self.improve, ("features", "proposals"), ("chunks",)),
+        ]
+
+    @abstractmethod
+    def propose(self, features: Tensor, noise: Tensor) -> Tensor:
+        """What the base would do: one normalised chunk a row, or several."""
+
+    @abstractmethod
+    def improve(self, features: Tensor, proposals: Tensor) -> Tensor:
+        """The normalised chunks (B, H, A) to execute instead."""

@@ -23,7 +23,7 @@ class ClonedConfig(msgspec.Struct, frozen=True, kw_only=True):
     history: Annotated[Count, doc("Frames that the policy sees.")] = 1
     horizon: Annotated[Count, doc("Actions that it predicts at once.")] = 16
     execute: Annotated[Count, doc("Actions executed before it is asked again.")] = 8
-    width: Annotated[Count, doc("Units in each layer of the head.")] = 256
+    width: Annotated[Count, doc("Units in each layer of the head.")] = 128
     depth: Annotated[Count, doc("Residual blocks in the head.")] = 3
     flow_steps: Annotated[Count, doc("Euler steps from noise to a chunk.")] = 4
     temperature: Annotated[Amount, doc("Scale of the starting noise: 0 takes the most typical chunk.")] = 0.0
@@ -54,15 +54,17 @@ class ClonedPolicy(SteerablePolicy):
     def encode(self, state: Tensor, images: dict[str, Tensor]) -> Tensor:
         features = [self.normalizer.state_features(state)]
         for camera, encoder in zip(self.spec.cameras, self.encoders, strict=True):
-            features.append(_KEYPOINT_GAIN * encoder(images[camera].flatten(0, 1)).reshape(state.shape[0], -1))
+            features.append(encoder(images[camera].flatten(0, 1)).reshape(state.shape[0], -1))
         return torch.cat(features, dim=1)
 
     def decode(self, features: Tensor, noise: Tensor) -> Tensor:
         return self.head(features, noise)  # type: ignore[no-any-return]
 
-    def loss(self, state: Tensor, images: dict[str, Tensor], chunks: Tensor, draws: int) -> Tensor:
-        """Each sample's loss (B,) for demonstrated chunks (B, H, A) in robot units."""
-        return self.head.loss(self.encode(state, images), self.normalizer.to_unit(chunks, state), draws)
+    def jittered(self, features: Tensor, amount: float) -> Tensor:
+        """Features with noise, more of it on the state, so that the head cannot tell episodes apart by their joints."""
+        noise = amount * torch.randn_like(features)
+        noise[:, self.normalizer.state_size :] *= _KEYPOINT_NOISE_SHARE
+        return features + noise
 
 
-_KEYPOINT_GAIN = 3.0  # brings image positions to about the spread of the normalised state
+_KEYPOINT_NOISE_SHARE = 0.25

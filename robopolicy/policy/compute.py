@@ -1,5 +1,7 @@
-"""Which device and number format to compute in."""
+"""Which device and number format to compute in, and how to get memory."""
 
+import ctypes
+import platform
 from typing import Literal
 
 import torch
@@ -9,6 +11,14 @@ Precision = Literal["auto", "bf16", "fp32"]
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's tensors to the system: faulting them back in costs a tenth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

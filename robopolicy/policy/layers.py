@@ -35,3 +35,19 @@ class Standardizer(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.scale).clamp(-10, 10)
+
+
+class RunningStandardizer(Standardizer):
+    """Takes its statistics from batches as they come, for as long as it is shown them."""
+
+    sums: Tensor  # (3, size): of 1, the values and their squares
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.register_buffer("sums", torch.zeros(3, size, dtype=torch.float64))
+
+    def observe(self, samples: Tensor) -> None:
+        self.sums += torch.stack([samples.double().pow(power).sum(0) for power in range(3)])
+        mean, mean_square = self.sums[1:] / self.sums[0]
+        self.mean.copy_(mean)
+        self.scale.copy_((mean_square - mean**2).clamp(min=1e-6).sqrt())

@@ -1,6 +1,7 @@
 """What an RL method offers the loops, and what they hand it. Methods and loops know each other only through this."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,10 +18,10 @@ type Memo = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Transitions:
-    """One executed chunk a row. Off-policy batches have leading axes (B,); on-policy ones (rounds, environments)."""
+    """One executed chunk a row."""
 
     memo: Memo
-    action: Tensor  # (..., execute, A), as executed, normalised
+    action: Tensor  # (B, execute, A), as executed, normalised
     reward: Tensor  # sum of gamma^i r_i over the steps taken
     discount: Tensor  # gamma^(steps taken); 0 after a true ending, but not after a time-out
     ended: Tensor  # bool: the episode stopped here, for either reason
@@ -38,19 +39,13 @@ class Transitions:
 
 
 @dataclass(frozen=True)
-class OnPolicy:
-    """Ask for one update on each `rounds` chunks from every environment."""
-
-    rounds: int
-
-
-@dataclass(frozen=True)
 class OffPolicy:
     """Ask for updates on batches drawn from replay, `updates_per_chunk` for each new transition."""
 
     batch_size: int
     updates_per_chunk: float
     replay_size: int
+    recent_size: int = 0  # raw observations to keep for `Method.study`, which is not called if this is 0
 
 
 class LoopSettings(Protocol):
@@ -72,7 +67,7 @@ class LoopSettings(Protocol):
 class Method(nn.Module, ABC):
     """Built as `Method(base, config, sim_state_size)`. Its modules and its optimizer are all that a resume restores."""
 
-    loop: OnPolicy | OffPolicy
+    loop: OffPolicy
     config: LoopSettings
     policy: SteerablePolicy  # the refined policy, without exploration
     optimizer: torch.optim.Optimizer
@@ -84,6 +79,10 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def update(self, batch: Transitions, progress: float) -> dict[str, float]:
         """Learn from one batch, `progress` (0 to 1) of the way through the budget, and return diagnostics."""
+
+    def study(self, draw: Callable[[int], Observation], progress: float) -> dict[str, float]:
+        """Learn from raw observations, which are too large for replay. `draw(n)` gives n recent ones at random."""
+        return {}
 
 
 def with_prefix(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robopolicy.policy.base import SteerablePolicy, Wrapper
+from robopolicy.policy.encoders.estimator import Estimator
 from robopolicy.policy.layers import mlp
 from robopolicy.recipes import Count, Rate, doc
 
@@ -14,32 +15,52 @@ from robopolicy.recipes import Count, Rate, doc
 class ResidualConfig(msgspec.Struct, frozen=True, kw_only=True):
     width: Annotated[Count, doc("Units in each hidden layer.")] = 256
     depth: Annotated[Count, doc("Hidden layers.")] = 2
-    reach: Annotated[Rate, doc("Largest correction, in spreads of the demonstrated motion over one chunk.")] = 1.5
+    reach: Annotated[Rate, doc("Largest correction, in spreads of the demonstrated motion over one chunk.")] = 2.0
 
 
 class Residual(Wrapper):
-    """Adds an offset and a ramp to each action value of the base's chunk. Untrained, it adds exactly nothing."""
+    """Adds an offset and a ramp to each action value of the base's chunk. Untrained, it adds exactly nothing.
+
+    A policy cloned from few demonstrations sees too coarsely to be corrected from its own features. So a residual on
+    a camera policy has its own small estimator, which guesses the scene's state from the same cameras and joints.
+    """
 
     kind = "residual"
     shapes: Tensor  # (2, H): the offset, and a ramp that is complete at the last executed step
 
-    def __init__(self, base: SteerablePolicy, config: ResidualConfig) -> None:
+    def __init__(self, base: SteerablePolicy, config: ResidualConfig, estimate_size: int) -> None:
         super().__init__(base)
-        self.config, self._reach = config, config.reach
+        self.config, self.arguments, self._reach = config, {"estimate_size": estimate_size}, config.reach
+        self.estimator = Estimator(self.spec, self.normalizer.state_size, estimate_size) if self.spec.cameras else None
+        self.feature_size += estimate_size if self.estimator else 0
         self.correction_size = 2 * len(self.spec.action)
         self.actor = mlp(self.input_size, config.width, config.depth, self.correction_size)
         ramp = (torch.arange(1, self.timing.horizon + 1) / self.timing.execute).clamp(max=1)
         self.register_buffer("shapes", torch.stack([torch.full_like(ramp, _OFFSET_SHARE), ramp]), persistent=False)
 
-    def decode(self, features: Tensor, noise: Tensor) -> Tensor:
-        chunks = self.base.decode(features, noise)
-        return self.corrected(chunks, self.actor(self.inputs(features, chunks)).float())
+    def encode(self, state: Tensor, images: dict[str, Tensor]) -> Tensor:
+        features = self.base.encode(state, images)
+        if self.estimator is None:
+            return features
+        return torch.cat([features, self.estimator(self.normalizer.state_features(state), images)], dim=1)
+
+    def propose(self, features: Tensor, noise: Tensor) -> Tensor:
+        return self.base.decode(features[:, : self.base.feature_size], noise)
+
+    def improve(self, features: Tensor, proposals: Tensor) -> Tensor:
+        return self.corrected(proposals, self.correction(features, proposals))
+
+    def correction(self, features: Tensor, chunks: Tensor) -> Tensor:
+        """(B, correction_size), before it is bounded."""
+        return self.actor(self.inputs(features, chunks)).float()  # type: ignore[no-any-return]
 
     def corrected(self, chunks: Tensor, corrections: Tensor) -> Tensor:
-        """Apply corrections (B, correction_size). They are bounded, so the result stays near what was demonstrated."""
+        """Correct the first K <= H steps of chunks (B, K, A). The bound keeps them near what was demonstrated."""
+        steps, scale = chunks.shape[1], self.normalizer.chunk.scale
         bounded = self._reach * torch.tanh(corrections / self._reach).view(chunks.shape[0], 2, 1, -1)
-        scale = self.normalizer.chunk.scale
-        return chunks + (bounded * self.shapes[..., None]).sum(1) * (scale[self.timing.execute - 1] / scale)
+        return chunks + (bounded * self.shapes[:, :steps, None]).sum(1) * (
+            scale[self.timing.execute - 1] / scale[:steps]
+        )
 
 
 _OFFSET_SHARE = 0.25  # an offset acts at once, as a jump, so it is kept smaller than the ramp
@@ -64,30 +85,31 @@ class BestOfN(Wrapper):
         super().__init__(base)
         self.config = config
         self.noise_shape, self.temperature = (config.candidates, *base.noise_shape), 1.0
-        self.critics = nn.ModuleList(mlp(self.input_size, config.width, config.depth, 1) for _ in range(config.critics))
+        inputs = 2 * self.input_size - self.feature_size
+        self.critics = nn.ModuleList(mlp(inputs, config.width, config.depth, 1) for _ in range(config.critics))
 
-    def decode(self, features: Tensor, noise: Tensor) -> Tensor:
-        candidates = self.candidates(features, noise)
-        return pick(candidates, self.best(features, candidates))
-
-    def candidates(self, features: Tensor, noise: Tensor) -> Tensor:
+    def propose(self, features: Tensor, noise: Tensor) -> Tensor:
         """Normalised chunks (B, N, H, A)."""
         count = noise.shape[1]
         noise = torch.cat([self.base.temperature * noise[:, :1], noise[:, 1:]], dim=1)
         chunks = self.base.decode(features[:, None].expand(-1, count, -1).flatten(0, 1), noise.flatten(0, 1))
         return chunks.view(-1, count, *chunks.shape[1:])
 
-    def best(self, features: Tensor, candidates: Tensor) -> Tensor:
-        """The index (B,) of each row's best candidate."""
-        inputs = self.inputs(features[:, None].expand(-1, candidates.shape[1], -1), candidates)
-        return scores(self.critics, inputs).mean(-1).argmax(1)
+    def improve(self, features: Tensor, proposals: Tensor) -> Tensor:
+        best = scores(self.critics, self.critic_inputs(features, proposals, proposals)).mean(-1).argmax(1)
+        return proposals.gather(1, best.view(-1, 1, 1, 1).expand(-1, 1, *proposals.shape[2:]))[:, 0]
+
+    def critic_inputs(self, features: Tensor, chunks: Tensor, proposals: Tensor) -> Tensor:
+        """(B, M, inputs) for chunks (B, M, K, A). Candidates differ only slightly, so that difference is magnified."""
+        inputs = self.inputs(features[:, None].expand(-1, chunks.shape[1], -1), chunks)
+        steps = self.timing.execute
+        departure = chunks[:, :, :steps] - proposals[:, :, :steps].mean(1, keepdim=True)
+        return torch.cat([inputs, torch.tanh(_MAGNIFICATION * departure).flatten(2)], dim=2)
+
+
+_MAGNIFICATION = 5.0
 
 
 def scores(critics: nn.ModuleList, inputs: Tensor) -> Tensor:
     """Each critic's logit (..., critics) of the discounted chance of success."""
     return torch.cat([critic(inputs) for critic in critics], dim=-1).float()
-
-
-def pick(candidates: Tensor, index: Tensor) -> Tensor:
-    """From (B, N, K, A), the chunk (B, K, A) at each row's index."""
-    return candidates.gather(1, index.view(-1, 1, 1, 1).expand(-1, 1, *candidates.shape[2:]))[:, 0]

@@ -32,7 +32,7 @@ class Collector:
         # One batch holds every next observation, which is the true last one where an episode ended, and after those
         # the first observations of the episodes that replace them.
         ended = self._ids[played.ended]
-        following = self._player.observation(self._ids)
+        following = self.observation()
         state, chunks, memo = self._decide(
             Observation.join([following, self._start(ended)]) if len(ended) else following
         )
@@ -49,6 +49,10 @@ class Collector:
         self._state, self._chunks = state[rows], chunks[rows]
         self._memo = {name: value[rows] for name, value in memo.items()}
         return transitions
+
+    def observation(self) -> Observation:
+        """What every environment sees now."""
+        return self._player.observation(self._ids)
 
     def _start(self, ids: Ints) -> Observation:
         self._player.start(ids, episode_seeds(Purpose.TRAIN, self._seed, len(ids), first=self.episodes))

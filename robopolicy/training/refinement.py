@@ -1,4 +1,4 @@
-"""What surrounds either RL loop: the budget, choosing a checkpoint, resuming, and the verdict against the base."""
+"""What surrounds an RL loop: the budget, choosing a checkpoint, resuming, and the verdict against the base."""
 
 import time
 from collections.abc import Callable
@@ -12,17 +12,15 @@ from robopolicy.contracts import Policy, Task
 from robopolicy.evaluation.results import Comparison, Result, compare, measure
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import autocast
-from robopolicy.policy.method import Method, OnPolicy, with_prefix
+from robopolicy.policy.method import Method, with_prefix
 from robopolicy.progress import note, progress
 from robopolicy.seeds import Purpose, episode_seeds
 from robopolicy.training.collector import Collector
 from robopolicy.training.off_policy import OffPolicyLoop
-from robopolicy.training.on_policy import OnPolicyLoop
 from robopolicy.training.run import CHECKPOINT_SECONDS, Run
 
 _CHECKS = 5  # evenly spaced through the budget
 _LOG_SECONDS = 2.0
-_SIGNIFICANCE = 0.05
 _TOO_RARE = 0.02  # a success rate under which a sparse reward teaches next to nothing
 
 
@@ -54,21 +52,14 @@ def refine(
     collector = Collector(
         make_task(config.num_envs), method, seed, int(counts.get("episodes", 0)), int(counts.get("env_steps", 0))
     )
-    loop = (
-        OnPolicyLoop(method, method.loop, with_prefix(saved, "data."))
-        if isinstance(method.loop, OnPolicy)
-        else OffPolicyLoop(method, method.loop, with_prefix(saved, "data."))
-    )
+    loop = OffPolicyLoop(method, method.loop, with_prefix(saved, "data."))
     check_task = make_task(min(check_episodes, config.num_envs))
-    checks, best_success, best = (
-        int(counts.get("checks", 0)),
-        counts.get("best_success", -1.0),
-        with_prefix(saved, "best."),
-    )
+    checks, best_success = int(counts.get("checks", 0)), counts.get("best_success", -1.0)
+    best = with_prefix(saved, "best.")
     started = time.monotonic() - counts.get("seconds", 0.0)
 
-    def trial(candidate: Policy, first: int = 0) -> Result:
-        return measure(check_task, candidate, episode_seeds(Purpose.SELECT, seed, check_episodes, first))
+    def trial(candidate: Policy, name: str = "", first: int = 0) -> Result:
+        return measure(check_task, candidate, episode_seeds(Purpose.SELECT, seed, check_episodes, first), name)
 
     def spent() -> float:
         share = (time.monotonic() - started) / (60 * minutes) if minutes else collector.env_steps / config.env_steps
@@ -86,15 +77,18 @@ def refine(
                 if checks == 0 and result.rate < _TOO_RARE:
                     note("Warning: this policy almost never succeeds, so RL has little to go on. Add demonstrations.")
                 if result.rate >= best_success:
-                    best_success, best = (
-                        result.rate,
-                        {name: value.clone() for name, value in policy.state_dict().items()},
-                    )
+                    best_success = result.rate
+                    best = {name: value.clone() for name, value in policy.state_dict().items()}
                 checks = max(checks, int(spent() * _CHECKS)) + 1 if checks else 1
                 continue
             with autocast(policy.device, config.precision):
                 metrics = loop.iterate(collector, spent())
-            if time.monotonic() - last_log > _LOG_SECONDS and collector.recent_successes:
+            # Successes end sooner than failures, so the first episodes to finish say nothing about the rate.
+            if (
+                time.monotonic() - last_log > _LOG_SECONDS
+                and collector.env_steps > config.num_envs * check_task.max_steps
+                and collector.recent_successes
+            ):
                 exploring = fmean(collector.recent_successes)
                 log({"exploring_success": exploring, **metrics})
                 advance(spent(), f"{collector.env_steps:,} steps, best {best_success:.0%}, exploring {exploring:.0%}")
@@ -112,10 +106,10 @@ def refine(
         advance(1.0, f"{collector.env_steps:,} steps, best {best_success:.0%}")
 
     policy.load_state_dict(best)
-    before, after = trial(base, first=check_episodes), trial(policy, first=check_episodes)
+    before, after = trial(base, "base", first=check_episodes), trial(policy, "refined", first=check_episodes)
     comparison = compare(before, after)
-    improved = after.successes > before.successes and comparison.p_value < _SIGNIFICANCE
-    run.finish(policy if improved else base)
+    improved = comparison.favours == after.name
+    run.finish(policy if improved else base, collector.observation())
     return Verdict(before, after, comparison, improved, collector.env_steps, time.monotonic() - started)
 
 

@@ -11,9 +11,11 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
+from robopolicy.contracts import Observation
 from robopolicy.errors import UserError
 from robopolicy.files import read_versioned, require_unused, write_json
 from robopolicy.policy.base import SteerablePolicy
+from robopolicy.policy.compute import keep_freed_memory
 from robopolicy.policy.method import with_prefix
 from robopolicy.policy.saving import load_tensors, save_policy, save_tensors
 from robopolicy.training.tracking import Tracker
@@ -62,8 +64,8 @@ class Run:
         self.tracker.rewind(int(tensors["log_bytes"]))
         return with_prefix(tensors, "loop.")
 
-    def finish(self, policy: SteerablePolicy) -> None:
-        save_policy(policy, self.folder)
+    def finish(self, policy: SteerablePolicy, seen: Observation) -> None:
+        save_policy(policy, seen, self.folder)
         self._checkpoint.unlink(missing_ok=True)
 
 
@@ -80,6 +82,7 @@ def require_startable(folder: Path, resume: bool) -> None:
 def open_run(folder: Path, settings: dict[str, Any], resume: bool, wandb_project: str | None) -> Iterator[Run]:
     """Start a run, or with `resume` continue an unfinished one that was started with the same `settings`."""
     require_startable(folder, resume)
+    keep_freed_memory()
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / "run.lock")
     try:

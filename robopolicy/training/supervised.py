@@ -4,6 +4,7 @@ import math
 import time
 from typing import Annotated
 
+import msgspec
 import numpy as np
 import torch
 
@@ -11,6 +12,7 @@ from robopolicy.errors import UserError
 from robopolicy.frames import Frames
 from robopolicy.policy.cloned import ClonedConfig, ClonedPolicy
 from robopolicy.policy.compute import Precision, autocast, best_device
+from robopolicy.policy.saving import SAMPLE_COUNT
 from robopolicy.progress import progress
 from robopolicy.recipes import Amount, Count, Rate, doc
 from robopolicy.training.run import CHECKPOINT_SECONDS, Run
@@ -23,14 +25,16 @@ _WARM_UP_SHARE = 0.03
 class TrainRecipe(ClonedConfig, frozen=True, kw_only=True):
     pretrained: Annotated[bool, doc("Start a timm encoder from its published weights.")] = True
     cameras: Annotated[tuple[str, ...], doc("Cameras to use, by name; all of them if none is named.")] = ()
-    image_size: Annotated[Count, doc("Images are stretched to a square of this many pixels a side.")] = 64
-    steps: Annotated[Count, doc("Gradient steps.")] = 5000
-    batch_size: Annotated[Count, doc("Observations in each step.")] = 64
-    noise_draws: Annotated[Count, doc("Noises drawn for each observation in each step.")] = 2
-    learning_rate: Annotated[Rate, doc("AdamW's peak rate; it warms up, then falls along a cosine.")] = 2e-3
+    image_size: Annotated[
+        int, msgspec.Meta(ge=16, le=1024), doc("Images are stretched to a square of this many pixels a side.")
+    ] = 64
+    steps: Annotated[Count, doc("Gradient steps.")] = 3000
+    batch_size: Annotated[Count, doc("Observations in each step.")] = 32
+    noise_draws: Annotated[Count, doc("Noises drawn for each observation in each step.")] = 4
+    learning_rate: Annotated[Rate, doc("AdamW's peak rate; it warms up, then falls along a cosine.")] = 4e-3
     weight_decay: Annotated[Amount, doc("AdamW's weight decay.")] = 0.01
-    state_noise: Annotated[Amount, doc("Noise on the state, in spreads of the motion over one chunk.")] = 0.0
-    image_shift: Annotated[Amount, doc("Largest random shift of each image, in pixels.")] = 0.0
+    feature_noise: Annotated[Amount, doc("Noise on the normalised state and keypoints, against memorising.")] = 0.2
+    image_shift: Annotated[int, msgspec.Meta(ge=0), doc("Largest random shift of each image, in pixels.")] = 2
     precision: Annotated[Precision, doc("auto, bf16 or fp32; auto takes bf16 where the hardware has it.")] = "auto"
 
 
@@ -54,13 +58,13 @@ def clone(policy: ClonedPolicy, windows: Windows, recipe: TrainRecipe, run: Run,
     with progress("Cloning", recipe.steps) as advance:
         for step in range(first_step + 1, recipe.steps + 1):
             # A step's batch depends on its number alone, so a resumed run sees the same ones.
-            state, images, chunks = windows.batch(
-                np.random.default_rng([seed, step]), recipe.batch_size, recipe.image_shift
-            )
+            seen, chunks = windows.batch(np.random.default_rng([seed, step]), recipe.batch_size, recipe.image_shift)
             with mixed_precision:
-                frames = {camera: policy.tensor(pixels) for camera, pixels in images.items()}
-                noisy = _jittered(policy, policy.tensor(state), recipe.state_noise)
-                loss = policy.loss(noisy, frames, policy.tensor(chunks), recipe.noise_draws).mean()
+                frames = {camera: policy.tensor(pixels) for camera, pixels in seen.images.items()}
+                state = policy.tensor(seen.state)
+                features = policy.jittered(policy.encode(state, frames), recipe.feature_noise)
+                target = policy.normalizer.to_unit(policy.tensor(chunks), state)
+                loss = policy.head.loss(features, target, recipe.noise_draws).mean()
             optimizer.zero_grad()
             loss.backward()  # type: ignore[no-untyped-call]
             optimizer.param_groups[0]["lr"] = recipe.learning_rate * _schedule(step / (recipe.steps + 1))
@@ -77,18 +81,9 @@ def clone(policy: ClonedPolicy, windows: Windows, recipe: TrainRecipe, run: Run,
             if time.monotonic() - last_checkpoint > CHECKPOINT_SECONDS and step < recipe.steps:
                 run.save(policy, optimizer, {"step": torch.tensor(step), "loss_sum": loss_sum})
                 last_checkpoint = time.monotonic()
-    run.finish(policy.eval())
+    run.finish(policy.eval(), windows.batch(np.random.default_rng(seed), SAMPLE_COUNT)[0])
     return mean_loss
 
 
 def _schedule(progress: float) -> float:
     return min(progress / _WARM_UP_SHARE, 1.0) * (1 + math.cos(math.pi * progress)) / 2
-
-
-def _jittered(policy: ClonedPolicy, state: torch.Tensor, amount: float) -> torch.Tensor:
-    """Displace the commanded joints but not their targets, which teaches the policy to steer back to its path."""
-    if not amount:
-        return state
-    normalizer = policy.normalizer
-    spread = (normalizer.follows * normalizer.chunk.scale[policy.timing.execute - 1]).sum(1)
-    return state + amount * spread * torch.randn_like(state[:, :1])

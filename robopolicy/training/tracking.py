@@ -10,6 +10,8 @@ import msgspec
 from robopolicy.errors import import_extra
 from robopolicy.progress import note
 
+_LOG = "log.jsonl"
+
 
 class Tracker:
     def __init__(self, folder: Path, run_id: str, settings: dict[str, Any], wandb_project: str | None) -> None:
@@ -22,7 +24,7 @@ class Tracker:
                 )
             except wandb.Error as error:
                 note(f"Warning: wandb could not start, so only the local log is kept: {error}")
-        self._path = folder / "log.jsonl"
+        self._path = folder / _LOG
         self._path.touch()
 
     def __enter__(self) -> Self:
@@ -38,12 +40,13 @@ class Tracker:
         if self._wandb:
             self._wandb.log(dict(metrics), step=step)
 
-    def rows(self) -> list[dict[str, float]]:
-        return msgspec.json.Decoder().decode_lines(self._path.read_bytes())
-
     def size(self) -> int:
         return self._path.stat().st_size
 
     def rewind(self, size: int) -> None:
         """Drop what was logged after a checkpoint, since those steps are about to be taken again."""
         os.truncate(self._path, min(size, self.size()))
+
+
+def read_log(folder: Path) -> list[dict[str, float]]:
+    return msgspec.json.Decoder().decode_lines((folder / _LOG).read_bytes())

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from robopolicy.arrays import Floats, Ints, Pixels
+from robopolicy.contracts import Observation
 from robopolicy.frames import Frames
 
 _STATISTICS_ROWS = 50_000
@@ -31,11 +32,11 @@ class Windows:
         past, future = self._rows(np.linspace(0, len(self) - 1, min(len(self), _STATISTICS_ROWS)).round().astype(int))
         return self._state[past], self._action[future]
 
-    def batch(self, random: np.random.Generator, size: int, shift: float) -> tuple[Floats, dict[str, Pixels], Floats]:
-        """Random states, images (B, T, height, width, 3) and chunks."""
+    def batch(self, random: np.random.Generator, size: int, shift: int = 0) -> tuple[Observation, Floats]:
+        """Random observations, with images moved by up to `shift` pixels, and their chunks (B, H, A)."""
         past, future = self._rows(np.sort(random.integers(len(self), size=size)))
-        images = {camera: _shifted(self._images(camera, past), random, int(shift)) for camera in self.spec.cameras}
-        return self._state[past], images, self._action[future]
+        images = {camera: _shifted(self._images(camera, past), random, shift) for camera in self.spec.cameras}
+        return Observation(self._state[past], images), self._action[future]
 
     def _rows(self, now: Ints) -> tuple[Ints, Ints]:
         episode = np.searchsorted(self._bounds, now, side="right")

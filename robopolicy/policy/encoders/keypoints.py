@@ -1,69 +1,75 @@
 """Image encoders that report where things are: a convolutional trunk, then a spatial softmax."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from robopolicy.errors import UserError
 from robopolicy.spec import ImageSize
 
+_EDGE = 3.0  # where an image's edges lie, which gives positions about the spread of the normalised state
+
 
 class KeypointEncoder(nn.Module):
-    """uint8 images (B, height, width, 3) to the x and y, in -1..1, of learned keypoints: (B, 2 * keypoints)."""
+    """uint8 images (B, height, width, 3) to the x and y of learned keypoints: (B, 2 * keypoints).
 
-    mean: Tensor
-    std: Tensor
+    Channels stay last throughout: on a CPU, moving them costs more than the convolutions do.
+    """
+
     grid: Tensor
 
     def __init__(self, backbone: str, size: ImageSize, keypoints: int, pretrained: bool) -> None:
         """`backbone` is "cnn" or a timm model's name."""
         super().__init__()
-        self.trunk, mean, std = _small_cnn() if backbone == "cnn" else _timm_trunk(backbone, size, pretrained)
-        self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1))
+        self.trunk = _SmallCNN() if backbone == "cnn" else _TimmTrunk(backbone, size, pretrained)
         with torch.no_grad():
-            _, channels, rows, columns = self.trunk.eval()(torch.zeros(1, 3, *size)).shape
-        self.heatmaps = nn.Conv2d(channels, keypoints, 1)
+            _, rows, columns, channels = self.trunk.eval()(torch.zeros(1, *size, 3, dtype=torch.uint8)).shape
+        self.heatmaps = nn.Linear(channels, keypoints, bias=False)
         y, x = torch.meshgrid(torch.linspace(-1, 1, rows), torch.linspace(-1, 1, columns), indexing="ij")
-        self.register_buffer("grid", torch.stack([x.flatten(), y.flatten()], dim=1), persistent=False)
+        self.register_buffer("grid", _EDGE * torch.stack([x.flatten(), y.flatten()]), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = images.permute(0, 3, 1, 2).float().sub_(self.mean).div_(self.std)  # channels stay last in memory
-        heat = self.heatmaps(self.trunk(pixels)).flatten(2)
+        heat = self.heatmaps(self.trunk(images).flatten(1, 2)).float()
         with torch.autocast(images.device.type, enabled=False):  # bf16 would blur positions to a third of a pixel
-            return (heat.float().softmax(dim=2) @ self.grid).flatten(1)  # type: ignore[no-any-return]
+            return (self.grid @ heat.softmax(dim=1)).flatten(1)  # type: ignore[no-any-return]
 
 
-type _Trunk = tuple[nn.Module, tuple[float, ...], tuple[float, ...]]  # with the pixel mean and spread that it expects
-
-
-def _small_cnn() -> _Trunk:
-    layers = nn.Sequential(nn.Conv2d(3, 32, 4, stride=4), nn.ReLU(True), nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(True))
-    return layers, (0.5, 0.5, 0.5), (0.125, 0.125, 0.125)
-
-
-class _LastMap(nn.Module):
-    def __init__(self, model: nn.Module, channels_last: bool) -> None:
+class _SmallCNN(nn.Module):
+    def __init__(self) -> None:
         super().__init__()
-        self.model, self._channels_last = model, channels_last
+        self.layers = nn.Sequential(
+            nn.Conv2d(3, 32, 4, stride=4), nn.ReLU(inplace=True), nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(inplace=True)
+        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        features: Tensor = self.model(pixels)[-1]
-        return features.permute(0, 3, 1, 2) if self._channels_last else features
+    def forward(self, images: Tensor) -> Tensor:
+        device = images.device.type
+        # bf16 holds every byte value exactly.
+        pixels = images.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32)
+        return self.layers(pixels.sub_(128).div_(32).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # type: ignore[no-any-return]
 
 
-def _timm_trunk(name: str, size: ImageSize, pretrained: bool) -> _Trunk:
-    import timm
+class _TimmTrunk(nn.Module):
+    mean: Tensor
+    std: Tensor
 
-    if not timm.is_model(name):
-        raise UserError(f"Unknown encoder '{name}'. Use 'cnn', or a timm model's name such as 'resnet18.a1_in1k'.")
-    defaults = timm.get_pretrained_cfg(name)
-    options = {"img_size": size} if defaults and defaults.fixed_input_size else {}
-    try:
-        # The second-to-last stage keeps twice the resolution, which matters more here than its successor's depth.
-        model = timm.create_model(name, pretrained, features_only=True, out_indices=(-2,), **options)  # type: ignore[arg-type]
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"Cannot load the encoder '{name}': {error} To start it untrained: --pretrained false"
-        ) from error
-    config = timm.data.resolve_model_data_config(model)  # type: ignore[attr-defined, no-untyped-call]
-    return _LastMap(model, getattr(model, "output_fmt", None) == "NHWC"), config["mean"], config["std"]
+    def __init__(self, name: str, size: ImageSize, pretrained: bool) -> None:
+        import timm
+
+        super().__init__()
+        if not timm.is_model(name):
+            raise UserError(f"Unknown encoder '{name}'. Use 'cnn', or a timm model's name such as 'resnet18.a1_in1k'.")
+        try:
+            published = timm.get_pretrained_cfg(name, allow_unregistered=False)
+            assert published is not None
+            options: dict[str, Any] = {"img_size": size} if published.fixed_input_size else {}
+            # The stage before the last has twice its resolution, which matters more here than depth does.
+            self.model = timm.create_model(name, pretrained, features_only=True, out_indices=(-2,), **options)
+        except (OSError, RuntimeError) as error:
+            raise UserError(f"Cannot load the encoder '{name}': {' '.join(str(error).split())}") from error
+        self.register_buffer("mean", 255 * torch.tensor(published.mean))
+        self.register_buffer("std", 255 * torch.tensor(published.std))
+
+    def forward(self, images: Tensor) -> Tensor:
+        features: Tensor = self.model(((images.float() - self.mean) / self.std).permute(0, 3, 1, 2))[-1]
+        return features if getattr(self.model, "output_fmt", None) == "NHWC" else features.permute(0, 2, 3, 1)

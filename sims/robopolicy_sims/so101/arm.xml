@@ -8,7 +8,7 @@
   <!-- 1/300 s is the longest step that follows the maker's model within a degree when the servos saturate. -->
   <option timestep="0.0033333333333333335" tolerance="1e-4">
     <!-- Without autoreset a diverged simulation stays visibly wrong, so its episode can be ended. -->
-    <flag autoreset="disable" island="disable" midphase="disable" warmstart="disable"/>
+    <flag autoreset="disable" island="disable" midphase="disable"/>
   </option>
 
   <default>

@@ -10,10 +10,12 @@ from robopolicy.spec import Spec
 from robopolicy_sims.so101.kinematics import PAN_AXIS, from_radians, jaw_heading, reach, to_radians
 from robopolicy_sims.so101.pick_place import CUBE_HALF, TOLERANCE, split_sim_state
 
-_OPEN, _CLOSED = 35.0, 8.0  # gripper units; the jaws meet the cube at about 15
-_CLEARANCE = 0.007  # metres between the fixed jaw and the cube on the way down
+_OPEN, _CLOSED = 42.0, 8.0  # gripper units; the jaws meet the cube at about 15
+_CLEARANCE = 0.012  # metres between the fixed jaw and the cube on the way down
 _TRAVEL_HEIGHT = 0.04  # metres above grasping height
 _ABOVE_CENTRE = 0.002  # metres; keeps the fingertips off the table
+_GAIN, _SPEED = 0.15, 0.0042  # each step covers this share of the way, up to this many metres
+_GRIP_SPEED = 2.5  # gripper units a step
 
 
 class PickPlaceExpert:
@@ -48,7 +50,7 @@ class PickPlaceExpert:
         turn -= np.pi / 2 * np.sign(roll) * (np.abs(roll) > 1.3)  # Never wind the wrist far round.
         across = np.stack([np.cos(heading + turn), np.sin(heading + turn)], axis=1)
         above = -to_cube[:, 2] - _ABOVE_CENTRE
-        down = (above < 0.005) & (np.linalg.norm(to_cube[:, :2], axis=1) < 0.014)
+        down = (above < 0.005) & (np.linalg.norm(to_cube[:, :2], axis=1) < _CLEARANCE + 0.007)
         fetch = to_cube[:, :2] - across * np.where(down, 0.002, _CLEARANCE)[:, None]
         misfit = np.linalg.norm(fetch, axis=1) + 0.02 * np.abs(turn)
         fetch_rise = np.where(down, 0, _funnel(misfit)) - above
@@ -63,7 +65,7 @@ class PickPlaceExpert:
 
         distance = np.linalg.norm(move, axis=1, keepdims=True)
         move += drift[:, :3] * (0.0015 + 0.15 * distance) * [1, 1, 0.5]
-        stride = np.minimum(0.2, 0.0042 / np.maximum(distance, 1e-6)) * pace[:, None]
+        stride = np.minimum(_GAIN, _SPEED / np.maximum(distance, 1e-6)) * pace[:, None]
         turn = np.where(holding | delivered, 0, turn + 0.08 * drift[:, 3])
         target = tool + stride * move
         target[:, 2] = np.maximum(target[:, 2], CUBE_HALF - 0.002)
@@ -72,7 +74,7 @@ class PickPlaceExpert:
         action = from_radians(np.column_stack([arm, np.zeros(len(arm))]))
         closing = (holding | down) & ~delivered
         grip = np.where(closing, _CLOSED, _OPEN) - gripper
-        action[:, 5] = gripper + np.where(holding, grip, np.clip(grip, -2.5 * pace, 2.5 * pace))
+        action[:, 5] = gripper + np.where(holding, grip, np.clip(grip, -_GRIP_SPEED * pace, _GRIP_SPEED * pace))
         return np.repeat(action[:, None, None], n, axis=1).astype(np.float32)
 
 

@@ -1,11 +1,8 @@
-"""The SO-101's names and units, and its inverse kinematics."""
+"""The SO-101's units, and its inverse kinematics."""
 
 import numpy as np
 
 from robopolicy.arrays import Floats
-
-JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
-NAMES = tuple(f"{joint}.pos" for joint in JOINTS)
 
 # The real arm speaks degrees, except that the gripper's travel, from -10 to 100 degrees, reads 0 to 100.
 _RADIANS_PER_UNIT = np.radians([1, 1, 1, 1, 1, 1.1])

@@ -5,14 +5,15 @@ from typing import ClassVar
 
 import mujoco
 import numpy as np
-from mujoco.batch import Batch
 
-from robopolicy.arrays import Floats, Ints, Pixels
+from robopolicy.arrays import Bools, Floats, Ints, Pixels
+from robopolicy.calibration import JOINTS, NAMES
 from robopolicy.contracts import Observation, Step
 from robopolicy.seeds import uniform
 from robopolicy.spec import ImageSize, Spec
 from robopolicy_sims.raycast import RayCaster
-from robopolicy_sims.so101.kinematics import JOINTS, NAMES, from_radians, jaw_heading, reach, to_radians
+from robopolicy_sims.scene import load_scene
+from robopolicy_sims.so101.kinematics import from_radians, jaw_heading, reach, to_radians
 
 FPS = 30
 
@@ -60,8 +61,8 @@ class PickPlace:
             cameras=cameras,
             sim_state=tuple(f"{name}.{i}" for name, width in SIM_STATE.items() for i in range(width)),
         )
-        self.model = mujoco.MjModel.from_xml_path(str(Path(__file__).with_suffix(".xml")))
-        self.batch = batch = Batch(self.model, num_envs, min(threads, num_envs) if num_envs > 1 else 1)
+        self.batch = batch = load_scene(Path(__file__).with_suffix(".xml"), num_envs, threads)
+        self.model = batch.model
         self.action_limits = from_radians(self.model.actuator_ctrlrange.T).astype(np.float32)
         self._substeps = round(1 / (FPS * self.model.opt.timestep))
         self._caster = RayCaster(self.model, batch)
@@ -74,7 +75,13 @@ class PickPlace:
         self._steps, self._steps_at_rest = np.zeros((2, num_envs), np.int64)
         self._was_lifted = np.zeros(num_envs, bool)
 
-    def reset(self, ids: Ints, seeds: Ints) -> None:
+    @property
+    def home(self) -> Floats:
+        """The middle (A,) of the poses that the arm starts in."""
+        return from_radians(np.append(reach(_HOME[None], np.zeros(1)), 0))
+
+    def reset(self, ids: Ints, seeds: Ints, joints: Floats | None = None) -> None:
+        """With `joints` (B, A), the arm starts there instead of where the seeds say."""
         tries = 24  # for a spot far enough from the cube; each succeeds more often than not
         draws = uniform(seeds, 6 + 2 * tries)
         places = _AREA[0] + draws[:, 4:].reshape(-1, 1 + tries, 2) * (_AREA[1] - _AREA[0])
@@ -85,6 +92,8 @@ class PickPlace:
 
         self.batch.reset(ids, stage=mujoco.mjtStage.mjSTAGE_NONE)
         self._angles[ids, :5] = arm
+        if joints is not None:
+            self._angles[ids] = to_radians(joints)
         self.batch.ctrl[ids] = self._angles[ids]
         self._cube[ids, :2] = cube
         self._cube[ids, 3], self._cube[ids, 6] = np.cos(half_turn), np.sin(half_turn)
@@ -116,6 +125,11 @@ class PickPlace:
         truncated = ~success & (diverged | (self._steps[ids] >= self.max_steps))
         reward = success.astype(np.float32)
         return Step(actions, reward, success, terminated=success, truncated=truncated, score=reward)
+
+    def power(self, ids: Ints, on: Bools) -> None:
+        """Switch each servo's torque (A,) on or off. Without it, a joint gives way to gravity."""
+        for field in ("actuator_gainprm", "actuator_biasprm"):
+            self.batch.expand(field)[ids] = getattr(self.model, field) * on[:, None]
 
     def observe(self, ids: Ints) -> Observation:
         # A step leaves poses one physics step behind the joints; this brings cameras and tool level with them.

@@ -1,0 +1,68 @@
+"""The control process: one tick each period, on time, and nothing else."""
+
+import contextlib
+import gc
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from robopolicy.errors import UserError
+from robopolicy.spec import Spec
+from robopolicy_deploy.children import Link
+from robopolicy_deploy.controller import Controller, Poses
+from robopolicy_deploy.messages import Answer, Chunk
+from robopolicy_deploy.robots import LinkError, Robot
+
+QUIT = "quit"
+_PRIORITY = 20  # real-time, below the kernel's threads for interrupts
+_MOST_WAITING_TICKS = 300
+_robots: list[Robot] = []  # never freed, because LeRobot's destructor would switch the torque off
+
+
+def run_control(link: Link, connect: Callable[[Spec], Robot], spec: Spec, poses: Poses) -> None:
+    """Ends, with the arm holding still, when it is told to or the daemon is gone."""
+    ending: list[object] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: ending.append(QUIT))
+    _robots.append(connect(spec))
+    try:
+        controller = Controller(_robots[-1], spec, poses)
+    except LinkError as error:
+        raise UserError(str(error)) from error
+    gc.freeze()  # Scanning all that the drivers imported would take several ticks.
+    with contextlib.suppress(AttributeError, PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(_PRIORITY))
+
+    period, deadline = 1 / spec.fps, time.monotonic()
+    while not (ending and controller.at_rest):
+        time.sleep(max(0.0, deadline - time.monotonic()))
+        if ending or not _take_messages(link, controller):
+            ending.append(QUIT)
+            controller.obey("stop")
+        now = time.monotonic()
+        tick = controller.tick(now, lateness=now - deadline)
+        if link.backlog < _MOST_WAITING_TICKS:
+            link.send(tick)
+        # Catching up after a late tick would send goals faster than the speed limit.
+        deadline = (deadline if now - deadline < period / 4 else now) + period
+
+
+def _take_messages(link: Link, controller: Controller) -> bool:
+    """Returns whether to go on."""
+    while link.connection.poll():
+        try:
+            message = link.connection.recv()
+        except (EOFError, OSError):
+            return False
+        if message == QUIT:
+            return False
+        if isinstance(message, Chunk):
+            controller.receive(message)
+            continue
+        try:
+            controller.obey(message)
+            link.send(Answer(None))
+        except UserError as error:
+            link.send(Answer(str(error)))
+    return True

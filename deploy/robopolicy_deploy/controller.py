@@ -1,0 +1,292 @@
+"""The state machine between a policy and a robot. Whatever goes wrong, the arm holds: it is never let go in mid-air."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from robopolicy.arrays import Bools, Floats
+from robopolicy.errors import UserError
+from robopolicy.spec import Spec
+from robopolicy_deploy.limits import Limiter
+from robopolicy_deploy.messages import Chunk, Fault, Order, Start, State, Tick
+from robopolicy_deploy.playback import Playback
+from robopolicy_deploy.robots import OVERHEAT, LinkError, Robot
+
+_MISSES_TO_HOLD = 3  # bad replies in a row
+_RESUME_SECONDS = 0.25  # a link that is back by then is trusted again; a longer outage needs a new start
+_RECONNECT_SECONDS = 0.5
+_GROSS_EXCESS = 0.25  # of a joint's range: a chunk this far beyond a limit is a mistake, not imprecision
+_BLOCKED_SHARE, _BLOCKED_SECONDS = 0.75, 1.0  # of the most that a goal may lead its joint, and for how long
+_TRAVEL_SPEED = 0.25  # of the speed limit, on the way home or to rest
+_ARRIVED = 0.25  # of that lead
+_SETTLE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Poses:
+    """(A,), in robot units. Without `rest`, the pose in which the arm was found limp is taken."""
+
+    home: Floats | None = None  # where each episode begins
+    rest: Floats | None = None  # where it may be let go
+
+
+class Controller:
+    def __init__(self, robot: Robot, spec: Spec, poses: Poses) -> None:
+        self._robot, self._spec, self._limits = robot, spec, robot.limits
+        self._home, self._rest = poses.home, poses.rest
+        for flag, pose in {"--home": poses.home, "--rest": poses.rest}.items():
+            slack = np.where(self._limits.is_gripper, 0, _ARRIVED * self._limits.lead)
+            if pose is not None and (excess := self._excess(pose) > slack).any():
+                raise UserError(f"{flag} is beyond the limits of {self._names(excess)}.")
+        self._reading = robot.read()
+        self._limiter = Limiter(self._limits, spec.fps, self._measured)
+        self._state: State = "idle"
+        self._fault: Fault | None = None
+        self._start: Start | None = None
+        self._playback: Playback | None = None
+        self._path: Iterator[Floats] = iter(())  # home or to rest
+        self._episode = self._attempt = self._bad_replies = self._misses = self._blocked_ticks = 0
+        self._alarms: set[str] = set()  # those that have been reacted to
+        self._answered_at, self._reconnect_at = math.inf, math.inf
+        self._must_send = False
+
+    @property
+    def at_rest(self) -> bool:
+        return self._limiter.at_rest and self._state not in ("homing", "running", "parking")
+
+    def obey(self, order: Order) -> None:
+        """Raises a UserError if the order is refused."""
+        try:
+            if isinstance(order, Fault):
+                self._latch(order)
+            elif isinstance(order, Start):
+                self._begin(order)
+            elif order == "stop":
+                self._hold()
+            elif order == "park":
+                self._require_fit_to_move(despite={OVERHEAT})
+                self._park()
+            else:
+                if not self.at_rest:
+                    raise UserError("The arm is moving. Stop it first, and support it: it will fall.")
+                self._release("idle")
+        except LinkError as error:
+            self._latch(Fault("bus", str(error)))
+            self._reconnect_at = 0
+            raise UserError(str(error)) from error
+
+    def receive(self, chunk: Chunk) -> None:
+        if self._playback is None or not self._playback.expects(chunk):
+            return
+        assert self._start is not None
+        if chunk.actions.shape != (self._start.timing.horizon, len(self._spec.action)):
+            self._latch(Fault("bad-action", f"The policy gave a chunk of shape {chunk.actions.shape}."))
+        elif (bad := ~np.isfinite(chunk.actions).all(axis=0)).any():
+            self._latch(Fault("bad-action", f"The policy gave no finite number for {self._names(bad)}."))
+        elif (
+            bad := self._excess(chunk.actions).max(axis=0) > _GROSS_EXCESS * (self._limits.high - self._limits.low)
+        ).any():
+            self._latch(
+                Fault("bad-action", f"The policy asked for {self._names(bad)} far beyond its range. Check its units.")
+            )
+        else:
+            self._playback.submit(chunk)
+
+    def tick(self, now: float, lateness: float = 0.0) -> Tick:
+        """Send one goal, then read the robot: in that order, a slow reply never makes a goal late."""
+        requested = goal = None
+        was, episode, fresh = self._state, self._episode, False
+        try:
+            if self._misses < _MISSES_TO_HOLD and self._reconnect_at == math.inf:
+                requested = self._playback.next_action() if self._playback else None
+                goal = self._move(requested)
+            fresh = self._read(now)
+        except LinkError as error:
+            self._miss(now, error)
+        new_step, ask = self._playback.observed() if self._playback and fresh and was == "running" else (False, None)
+        if fresh:
+            self._check()
+        return Tick(
+            state="fault" if self._fault and self._state in ("idle", "holding") else self._state,
+            fault=self._fault,
+            torque=self._robot.torque if self._misses < _MISSES_TO_HOLD else "unknown",
+            episode=episode,
+            reading=self._reading,
+            requested=requested,
+            goal=goal,
+            at_rest=self.at_rest,
+            new_step=new_step,
+            ask=ask,
+            pace=self._playback.pace if self._playback else 1.0,
+            bad_replies=self._bad_replies,
+            lateness=lateness,
+        )
+
+    @property
+    def _measured(self) -> Floats:
+        return self._reading.state[: len(self._spec.action)]
+
+    def _move(self, requested: Floats | None) -> Floats | None:
+        """Send the next goal, if there is one. A holding arm gets none: each goal would clear a servo's protection."""
+        target = next(self._path, None) if self._state in ("homing", "parking") else requested
+        if target is None and self._limiter.at_rest and not self._must_send:
+            if self._state in ("homing", "parking"):
+                self._arrive()
+            return None
+        goal = self._limiter.step(target, self._measured)
+        self._robot.send(goal)
+        self._must_send = False
+        return goal
+
+    def _read(self, now: float) -> bool:
+        if self._reconnect_at != math.inf:
+            if now < self._reconnect_at:
+                return False
+            self._reconnect_at = now + _RECONNECT_SECONDS
+            try:
+                self._robot.reconnect()
+            except UserError as error:  # Another arm is on the port now.
+                raise LinkError(str(error)) from error
+            self._reconnect_at = math.inf
+        self._reading = self._robot.read()
+        if self._misses >= _MISSES_TO_HOLD and not self.at_rest:  # Go on from where the arm is, with a new plan.
+            self._limiter.yield_to(self._measured, ~self._limits.is_gripper)
+            if self._state == "running":
+                self._play()
+            else:
+                self._travel(self._state)
+        self._misses, self._answered_at = 0, now
+        return True
+
+    def _miss(self, now: float, error: LinkError) -> None:
+        self._misses, self._bad_replies = self._misses + 1, self._bad_replies + 1
+        self._answered_at = min(self._answered_at, now)
+        if self._misses >= _MISSES_TO_HOLD:
+            self._limiter.halt()
+        if self._reconnect_at != math.inf:  # An attempt to reconnect tells more, such as which servo is missing.
+            if self._fault and self._fault.name == "bus":
+                self._fault = Fault("bus", str(error))
+        elif self._misses >= _MISSES_TO_HOLD and now - self._answered_at > _RESUME_SECONDS:
+            self._latch(Fault("bus", str(error)))
+            self._reconnect_at = now
+
+    def _check(self) -> None:
+        for kind in sorted(self._reading.alarms.keys() - self._alarms, key=lambda kind: kind == OVERHEAT):
+            self._alarm(kind, np.isin(np.arange(len(self._spec.action)), self._reading.alarms[kind]))
+        self._alarms |= self._reading.alarms.keys()
+
+        stuck = np.abs(self._limiter.goal - self._measured) > _BLOCKED_SHARE * self._limits.lead
+        self._blocked_ticks = self._blocked_ticks + 1 if stuck.any() and not self.at_rest else 0
+        if self._blocked_ticks > _BLOCKED_SECONDS * self._spec.fps:
+            self._latch(Fault("blocked", f"{self._names(stuck)} does not follow its goal."), pushing=stuck)
+        if self._playback and self._start and self._playback.waited > self._start.patience * self._spec.fps:
+            self._latch(Fault("inference", f"The policy gave no chunk for {self._start.patience:.1f} s."))
+        if self._reading.success is not None:
+            self._hold()
+            self._limiter.halt()
+
+    def _alarm(self, kind: str, joints: Bools) -> None:
+        fault = Fault(kind, f"{self._names(joints)} reports {kind}.")
+        if self._robot.torque == "off":
+            self._latch(fault)
+        elif kind != OVERHEAT:
+            self._latch(fault, pushing=joints)
+        elif self._rest is None:
+            self._latch(Fault(kind, f"{fault.detail} No --rest pose is known: support the arm and release it."), joints)
+        else:  # Holding would only heat it further.
+            self._latch(fault, pushing=joints)
+            try:
+                self._park()
+            except (UserError, LinkError) as error:
+                self._fault = Fault(kind, f"{fault.detail} It cannot park: {error}")
+
+    def _latch(self, fault: Fault, pushing: Bools | None = None) -> None:
+        if pushing is not None:
+            if self._state == "idle":  # Another program left it holding, at goals that we do not know.
+                self._limiter.yield_to(self._measured, np.ones_like(pushing))
+            self._limiter.yield_to(self._measured, pushing)
+            self._must_send = True
+        self._fault = self._fault or fault
+        self._hold()
+
+    def _hold(self) -> None:
+        if self._state in ("homing", "running", "parking"):
+            self._state, self._playback = "holding", None
+
+    def _require_fit_to_move(self, despite: set[str]) -> None:
+        if self._reconnect_at != math.inf or self._misses >= _MISSES_TO_HOLD:
+            raise UserError(f"The robot does not answer. {self._fault.detail if self._fault else ''}")
+        if alarms := self._reading.alarms.keys() - despite:
+            raise UserError(f"A servo still reports {', '.join(sorted(alarms))}.")
+
+    def _begin(self, start: Start) -> None:
+        if not self.at_rest:
+            raise UserError(f"The arm is already {self._state if self._state != 'holding' else 'moving'}.")
+        self._require_fit_to_move(despite=set())
+        self._arm()
+        self._start, self._fault, self._alarms = start, None, set()
+        if self._home is None:
+            self._run()
+        else:
+            self._travel("homing")
+
+    def _arm(self) -> None:
+        limp = self._robot.torque == "off"
+        self._limiter = Limiter(self._limits, self._spec.fps, self._robot.arm())
+        if limp and self._rest is None:
+            self._rest = self._limiter.goal
+
+    def _run(self) -> None:
+        self._state, self._episode = "running", self._episode + 1
+        self._play()
+
+    def _play(self) -> None:
+        assert self._start is not None
+        self._attempt += 1
+        self._playback = Playback(self._start.timing, len(self._spec.action), self._attempt)
+
+    def _park(self) -> None:
+        if self._robot.torque == "off":
+            self._state = "parked"
+            return
+        if self._rest is None:
+            raise UserError(
+                "No rest pose is known, since the arm was not found limp. Give --rest, or support it and release it."
+            )
+        if self._limiter.at_rest and not self._must_send:
+            self._arm()
+        self._playback = None
+        self._travel("parking")
+
+    def _travel(self, state: State) -> None:
+        """Set out on a straight line in joint space. A parking gripper keeps its grip."""
+        start, end = self._limiter.goal, self._home if state == "homing" else self._rest
+        assert end is not None
+        self._destination = np.where(self._limits.is_gripper, start, end) if state == "parking" else end
+        seconds = (np.abs(self._destination - start) / (_TRAVEL_SPEED * self._limits.speed)).max()
+        moving, settling = (math.ceil(time * self._spec.fps) for time in (seconds, _SETTLE_SECONDS))
+        shares = np.minimum(np.arange(1, moving + settling) / max(moving, 1), 1)
+        self._state, self._path = state, iter(start + shares[:, None] * (self._destination - start))
+
+    def _arrive(self) -> None:
+        if (away := np.abs(self._measured - self._destination) > _ARRIVED * self._limits.lead).any():
+            self._latch(
+                Fault("blocked", f"{self._names(away)} did not reach its pose while {self._state}."), pushing=away
+            )
+        elif self._state == "homing":
+            self._run()
+        else:
+            self._release("parked")
+
+    def _release(self, state: State) -> None:
+        self._must_send = False  # A goal would switch the torque on again.
+        self._robot.release()
+        self._state = state
+
+    def _excess(self, poses: Floats) -> Floats:
+        return np.maximum(self._limits.low - poses, poses - self._limits.high)
+
+    def _names(self, joints: Bools) -> str:
+        return ", ".join(self._spec.action[number] for number in np.flatnonzero(joints))

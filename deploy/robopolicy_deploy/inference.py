@@ -1,0 +1,61 @@
+"""The policy's process. It can be slow, hang or crash without the control loop noticing more than a missing chunk."""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from robopolicy.calibration import Calibration
+from robopolicy.contracts import Observation, Policy, Timing
+from robopolicy.errors import UserError
+from robopolicy.spec import Spec
+from robopolicy_deploy.children import Link
+from robopolicy_deploy.messages import Ask, Chunk
+
+_NICENESS = 5  # so that the cameras and the control loop come first
+
+
+@dataclass(frozen=True)
+class Loaded:
+    spec: Spec
+    timing: Timing
+    calibration: Calibration | None
+    seconds: float  # for one chunk
+
+
+def warmed_up(policy: Policy, delay: float = 0.0) -> Loaded:
+    if policy.spec.sim_state:
+        raise UserError("It reads the simulator's state, which no robot has. Clone it with `collect` and `train`.")
+    blank = Observation.blank(policy.spec, policy.timing)
+    policy.sample(blank)  # The first call is the slowest.
+    started = time.monotonic()
+    policy.sample(blank)
+    calibration = getattr(getattr(policy, "manifest", None), "calibration", None)
+    return Loaded(policy.spec, policy.timing, calibration, time.monotonic() - started + delay)
+
+
+def run_inference(link: Link, load: Callable[[], Policy], delay: float) -> None:
+    """`delay` is added to each chunk's time, to rehearse a slower machine."""
+    os.nice(_NICENESS)
+    requests: queue.SimpleQueue[tuple[Ask, Observation]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                requests.put(link.connection.recv())
+        os._exit(0)  # The daemon is gone, and a hung policy would never notice.
+
+    threading.Thread(target=listen, daemon=True).start()
+    policy = load()
+    link.send(warmed_up(policy, delay))
+    while True:
+        ask, observation = requests.get()
+        if requests.empty():  # Otherwise the arm has been started again since, and this one is stale.
+            actions = np.asarray(policy.sample(observation)[0, 0], np.float64)
+            time.sleep(delay)
+            link.send(Chunk(ask, actions))

@@ -1,0 +1,96 @@
+"""A bundle: a policy as ONNX graphs, which runs without torch and proves itself each time it is opened."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from robopolicy.arrays import Floats
+from robopolicy.calibration import JointCalibration
+from robopolicy.contracts import Observation, Timing
+from robopolicy.engines import Engine, Runner, Tensors, open_graph, run_graphs
+from robopolicy.errors import UserError
+from robopolicy.files import read_versioned
+from robopolicy.seeds import sampler_noise
+from robopolicy.spec import Spec
+
+VERSION = 1
+MANIFEST, REFERENCE = "manifest.json", "reference.safetensors"
+
+Precision = Literal["int8", "bf16", "fp32"]
+
+
+class Graph(msgspec.Struct):
+    file: str
+    engine: Engine
+    repeats: Annotated[int, msgspec.Meta(ge=1, le=1000)]
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int
+    spec: Spec
+    timing: Timing
+    noise_shape: tuple[int, ...]
+    temperature: float
+    precision: Precision  # the lowest that any layer has
+    graphs: list[Graph]  # run in order on one observation: `state`, `noise` and `images.<n>` in, `actions` out
+    sha256: dict[str, str]  # of every other file
+    replay_tolerance: list[float]  # for each action value, in robot units
+    calibration: dict[str, JointCalibration] | None  # of the only arm that it may drive
+    made_with: dict[str, str]  # library versions
+
+
+class Bundle:
+    def __init__(self, folder: Path) -> None:
+        self.manifest = manifest = read_versioned(folder / MANIFEST, Manifest, VERSION)
+        self.spec, self.timing = manifest.spec, manifest.timing
+        self._runners: list[Runner] = []
+        for graph in manifest.graphs:
+            self._runners += [open_graph(_verified(folder, graph.file, manifest), graph.engine)] * graph.repeats
+
+        self.reference = safetensors.numpy.load_file(_verified(folder, REFERENCE, manifest))
+        error = np.abs(actions_for(self._runners, self.reference) - self.reference["actions"])
+        # The median, since one sample near a tie between candidates may rightly go either way on another CPU.
+        if not (np.median(error.mean(axis=1), axis=0) <= manifest.replay_tolerance).all():
+            made_with = ", ".join(f"{name} {version}" for name, version in manifest.made_with.items())
+            raise UserError(
+                f"The bundle in {folder} does not reproduce its reference actions on this machine (off by up to "
+                f"{error.max():.3g}). Export it again here, or install what it was made with: {made_with}."
+            )
+
+    def sample(self, observation: Observation, n: int = 1) -> Floats:
+        observation = observation.prepared_for(self.spec, self.timing)
+        noise = sampler_noise(observation, n, self.manifest.noise_shape, self.manifest.temperature)
+        inputs = graph_inputs(observation, self.spec)
+        return np.stack([actions_for(self._runners, inputs | {"noise": noise[:, draw]}) for draw in range(n)], axis=1)
+
+
+def graph_inputs(observation: Observation, spec: Spec) -> Tensors:
+    """Cameras are numbered in the spec's order, so that a user's names never become part of a graph."""
+    images = {f"images.{number}": observation.images[camera] for number, camera in enumerate(spec.cameras)}
+    return {"state": observation.state, **images}
+
+
+def rows(batch: Tensors) -> Iterator[Tensors]:
+    """Graphs take batches of one: fixed shapes run faster, and a robot has no use for more."""
+    return ({name: values[row : row + 1] for name, values in batch.items()} for row in range(len(batch["state"])))
+
+
+def actions_for(runners: list[Runner], batch: Tensors) -> Floats:
+    return np.concatenate([run_graphs(runners, row)["actions"] for row in rows(batch)])
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _verified(folder: Path, name: str, manifest: Manifest) -> Path:
+    path = folder / Path(name).name
+    if not path.is_file() or sha256(path) != manifest.sha256.get(name):
+        raise UserError(f"{path} is missing or has changed since it was exported. Copy or export the bundle again.")
+    return path

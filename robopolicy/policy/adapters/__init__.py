@@ -1,0 +1,1 @@
+"""Policies that others trained or serve, behind our contract."""
