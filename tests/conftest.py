@@ -15,9 +15,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep the frame cache out of the user's home."""
+    """Keep the frame cache and the daemon's socket away from the user's own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROBOPOLICY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ROBOPOLICY_SOCKET", str(tmp_path_factory.mktemp("s") / "ctl"))
         yield
 
 

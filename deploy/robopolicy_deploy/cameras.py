@@ -76,6 +76,9 @@ class Camera:
             self._closed.wait(_REOPEN_SECONDS)
 
     def _open(self) -> cv2.VideoCapture:
+        # Their warnings repeat on every attempt, and would put a stream's password in the log.
+        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
         if "://" in self._source:
             # Otherwise FFmpeg studies a live stream for seconds, and then hands out its frames late.
             os.environ.setdefault("OPENCV_FFMPEG_CAPTURE_OPTIONS", "probesize;32|analyzeduration;1|fflags;nobuffer")

@@ -4,7 +4,9 @@ import logging
 import warnings
 from pathlib import Path
 
+import onnx_ir
 import torch
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 from torch import Tensor, nn
 
 from robopolicy.engines import FED_BACK, Tensors, onnxruntime
@@ -22,7 +24,8 @@ class _Traced(nn.Module):
 
 def trace(policy: TorchPolicy, example: Tensors, folder: Path) -> list[tuple[Stage, Path]]:
     """Write a graph for each stage, with the shapes of `example`. This leaves the policy on the CPU."""
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     tensors = {name: torch.tensor(values) for name, values in example.items()}
     graphs = []
     for stage in policy.cpu().eval().stages():
@@ -57,3 +60,6 @@ def _fold_constants(source: Path, target: Path) -> None:
     options.optimized_model_filepath = str(target)
     options.add_session_config_entry("session.disable_prepacking", "1")
     onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    model = onnx_ir.load(target)
+    if DeduplicateHashedInitializersPass()(model).modified:  # Folding copies a layer for each camera that shares it.
+        onnx_ir.save(model, target)

@@ -60,6 +60,17 @@ class Normalizer(nn.Module):
     def to_robot(self, chunks: Tensor, state: Tensor) -> Tensor:
         return chunks * self.chunk.scale + self.chunk.mean + self._anchor(state)
 
+    def targets(self, chunks: Tensor, features: Tensor) -> Tensor:
+        """Where normalised chunks (B, M, K, A) lead, on the scale of the state in `features` (B, F).
+
+        An action value that follows no state value stays as it is.
+        """
+        count, steps, follows = len(self._plain), chunks.shape[2], self.follows[self._plain]
+        start = (features[:, :count, None] * follows).sum(1)[:, None, None]
+        scale = (self.state.scale[:count, None] * follows).sum(0)
+        moved = (chunks * self.chunk.scale[:steps] + self.chunk.mean[:steps]) / scale.clamp(min=1e-9)
+        return torch.where(scale > 0, start + moved, chunks)
+
     def _anchor(self, state: Tensor) -> Tensor:
         # Not a matrix product, which bf16 or int8 would round.
         return (state[:, -1, :, None] * self.follows).sum(1, keepdim=True)

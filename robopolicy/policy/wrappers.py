@@ -68,7 +68,7 @@ _OFFSET_SHARE = 0.25  # an offset acts at once, as a jump, so it is kept smaller
 
 class BestOfNConfig(msgspec.Struct, frozen=True, kw_only=True):
     width: Annotated[Count, doc("Units in each hidden layer.")] = 256
-    depth: Annotated[Count, doc("Hidden layers.")] = 3
+    depth: Annotated[Count, doc("Hidden layers.")] = 2
     candidates: Annotated[Count, doc("Chunks sampled at each decision.")] = 8
     critics: Annotated[Count, doc("Critics whose scores are averaged.")] = 2
 
@@ -80,13 +80,16 @@ class BestOfN(Wrapper):
     """
 
     kind = "best-of-n"
+    frequencies: Tensor
 
     def __init__(self, base: SteerablePolicy, config: BestOfNConfig) -> None:
         super().__init__(base)
         self.config = config
         self.noise_shape, self.temperature = (config.candidates, *base.noise_shape), 1.0
-        inputs = 2 * self.input_size - self.feature_size
-        self.critics = nn.ModuleList(mlp(inputs, config.width, config.depth, 1) for _ in range(config.critics))
+        self.register_buffer("frequencies", torch.tensor(_FREQUENCIES), persistent=False)
+        state_size, targets = self.normalizer.state_size, (self.timing.execute + 1) // 2 * len(self.spec.action)
+        inputs = self.input_size + targets + 2 * len(_FREQUENCIES) * (state_size + targets)
+        self.critics = nn.ModuleList(mlp(inputs, config.width, config.depth, 1 + state_size) for _ in range(config.critics))
 
     def propose(self, features: Tensor, noise: Tensor) -> Tensor:
         """Normalised chunks (B, N, H, A)."""
@@ -96,20 +99,21 @@ class BestOfN(Wrapper):
         return chunks.view(-1, count, *chunks.shape[1:])
 
     def improve(self, features: Tensor, proposals: Tensor) -> Tensor:
-        best = scores(self.critics, self.critic_inputs(features, proposals, proposals)).mean(-1).argmax(1)
+        best = self.judge(self.critics, features, proposals)[..., 0].mean(-1).argmax(1)
         return proposals.gather(1, best.view(-1, 1, 1, 1).expand(-1, 1, *proposals.shape[2:]))[:, 0]
 
-    def critic_inputs(self, features: Tensor, chunks: Tensor, proposals: Tensor) -> Tensor:
-        """(B, M, inputs) for chunks (B, M, K, A). Candidates differ only slightly, so that difference is magnified."""
-        inputs = self.inputs(features[:, None].expand(-1, chunks.shape[1], -1), chunks)
-        steps = self.timing.execute
-        departure = chunks[:, :, :steps] - proposals[:, :, :steps].mean(1, keepdim=True)
-        return torch.cat([inputs, torch.tanh(_MAGNIFICATION * departure).flatten(2)], dim=2)
+    def judge(self, critics: nn.ModuleList, features: Tensor, chunks: Tensor) -> Tensor:
+        """For chunks (B, M, K, A), each critic's outputs (B, M, critics, 1 + state_size).
+
+        The first is the logit of the discounted chance of success. The rest foresee the change in the state.
+        """
+        steps, repeated = self.timing.execute, features[:, None].expand(-1, chunks.shape[1], -1)
+        targets = self.normalizer.targets(chunks[:, :, :steps], features)[:, :, (steps - 1) % 2 :: 2].flatten(2)
+        # Candidates differ by a fiftieth of the workspace, which a plain network is very slow to tell apart.
+        places = torch.cat([repeated[..., : self.normalizer.state_size], targets], dim=2)
+        phases = (places[..., None] * self.frequencies).flatten(2)
+        inputs = torch.cat([self.inputs(repeated, chunks), targets, phases.sin() / 2, phases.cos() / 2], dim=2)
+        return torch.stack([critic(inputs) for critic in critics], dim=2).float()
 
 
-_MAGNIFICATION = 5.0
-
-
-def scores(critics: nn.ModuleList, inputs: Tensor) -> Tensor:
-    """Each critic's logit (..., critics) of the discounted chance of success."""
-    return torch.cat([critic(inputs) for critic in critics], dim=-1).float()
+_FREQUENCIES = (3.0, 9.0, 27.0)  # radians for each spread of the state

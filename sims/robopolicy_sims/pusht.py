@@ -1,4 +1,4 @@
-"""PushT, with gym-pusht's own starts and physics so that results compare with published ones."""
+"""PushT, on gym-pusht's own scenes and starts. Its steps and scores are repeated here for a whole batch at once."""
 
 import os
 from typing import Any, ClassVar
@@ -20,7 +20,8 @@ class PushT:
     max_steps = 300
 
     def __init__(self, num_envs: int, cameras: dict[str, ImageSize], threads: int) -> None:
-        environment = _bare_environment()
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # pygame would greet on standard output
+        environment = import_extra("gym_pusht.envs", "pusht").PushTEnv
         self.num_envs = num_envs
         self.spec = Spec(
             state=("pusher.x", "pusher.y", "block.x", "block.y", "block.angle"),  # the angle is in radians
@@ -33,56 +34,69 @@ class PushT:
         )
         self.action_limits: Floats = np.array([[0, 0], [512, 512]], np.float32)
         self._envs = [environment(obs_type="state") for _ in range(num_envs)]
-        self._state = np.zeros((num_envs, len(self.spec.state)), np.float32)
-        self._velocity = np.zeros((num_envs, 2), np.float32)
-        self._steps = np.zeros(num_envs, np.int64)
+        self._pusher, self._velocity = np.zeros((2, num_envs, 2))
+        self._block = np.zeros((num_envs, 3))  # x, y and angle
+        self._overlap, self._steps = np.zeros(num_envs), np.zeros(num_envs, np.int64)
 
     def reset(self, ids: Ints, seeds: Ints) -> None:
         for env, seed in zip(ids, seeds.tolist(), strict=True):
-            self._state[env], _ = self._envs[env].reset(seed=seed)
+            scene = self._envs[env]
+            self._pusher[env], self._block[env] = np.split(scene.reset(seed=seed)[0], [2])
+            for shape in scene.space.shapes:
+                shape.collision_type = 1  # Type 0 calls back to count contacts, which takes longer than the physics.
         self._velocity[ids], self._steps[ids] = 0, 0
+        self._measure_overlap(ids)
 
     def step(self, ids: Ints, actions: Floats) -> Step:
-        from pymunk import Vec2d
+        actions, rules = np.clip(actions, *self.action_limits), self._envs[0]
+        # Nothing can push the pusher back, so its whole path is known beforehand.
+        position, velocity, velocities = self._pusher[ids], self._velocity[ids], []
+        for _ in range(int(1 / (rules.dt * rules.control_hz))):
+            velocity = velocity + (rules.k_p * (actions - position) - rules.k_v * velocity) * rules.dt
+            position = position + velocity * rules.dt
+            velocities.append(velocity)
+        paths = np.stack(velocities, axis=1).tolist()
+        poses = np.array([_follow(self._envs[env], path) for env, path in zip(ids, paths, strict=True)])
+        moved = ids[(poses != self._block[ids]).any(axis=1)]
+        self._pusher[ids], self._velocity[ids], self._block[ids] = position, velocity, poses
+        self._measure_overlap(moved)
 
-        actions = np.clip(actions, *self.action_limits)
-        poses = np.empty((len(ids), 3))
-        for row, (env, action) in enumerate(zip(ids, actions.tolist(), strict=True)):
-            # pymunk's own vector gives the same result as an array, in half the time.
-            state, _, _, _, info = self._envs[env].step(Vec2d(*action))
-            self._state[env], self._velocity[env], poses[row] = state, info["vel_agent"], state[2:]
-        overlap, needed = self._overlap(poses), self._envs[0].success_threshold
-        success, score = overlap > needed, np.minimum(overlap / needed, 1)
         self._steps[ids] += 1
+        success = self._overlap[ids] > rules.success_threshold
+        score = np.minimum(self._overlap[ids] / rules.success_threshold, 1)
         truncated = ~success & (self._steps[ids] >= self.max_steps)
         return Step(actions, success.astype(np.float32), success, terminated=success, truncated=truncated, score=score)
 
     def observe(self, ids: Ints) -> Observation:
         images = {name: self._draw(ids, size)[:, None] for name, size in self.spec.cameras.items()}
-        return Observation(self._state[ids, None], images, self._velocity[ids])
+        state = np.column_stack([self._pusher[ids], self._block[ids, :2], self._block[ids, 2] % (2 * np.pi)])
+        return Observation(state[:, None].astype(np.float32), images, self._velocity[ids].astype(np.float32))
 
     def render(self, ids: Ints) -> Pixels:
         return np.stack([resize(self._envs[env].render(), (256, 256)) for env in ids])
 
-    def _overlap(self, poses: Floats) -> Floats:
-        """The share of the goal that a block covers at each pose (B, 3): x, y and angle."""
+    def _measure_overlap(self, ids: Ints) -> None:
+        """The share of the goal that each block covers. In the goal's own frame its two bars are upright boxes."""
         import shapely
 
-        any_env = self._envs[0]
-        corners = np.array([shape.get_vertices() for shape in any_env.block.shapes]) @ [1, 1j]  # (2 bars, 4)
-        x, y, angle = np.vstack([any_env.goal_pose, poses]).T[..., None, None]
-        placed = corners * np.exp(1j * angle) + x + 1j * y
+        if not len(ids):
+            return
+        scene = self._envs[ids[0]]
+        corners = np.array([shape.get_vertices() for shape in scene.block.shapes])  # (2 bars, 4, 2)
+        x, y, angle = (self._block[ids] - scene.goal_pose).T[..., None, None]
+        placed = corners @ [1, 1j] * np.exp(1j * angle) + (x + 1j * y) * np.exp(-1j * scene.goal_pose[2])
         bars = shapely.polygons(np.stack([placed.real, placed.imag], axis=-1))
-        goal = shapely.union_all(bars[0], grid_size=1e-9)
-        return shapely.area(shapely.intersection(bars[1:], goal)).sum(axis=1) / goal.area  # type: ignore[no-any-return]
+        covered = sum(shapely.area(shapely.clip_by_rect(bars, *bar.min(axis=0), *bar.max(axis=0))) for bar in corners)
+        self._overlap[ids] = covered.sum(axis=1) / np.ptp(corners, axis=1).prod(axis=1).sum()
 
     def _draw(self, ids: Ints, size: ImageSize) -> Pixels:
         """As the demonstrations were drawn: 96 pixels, and no marker for the action."""
         return resize(np.stack([self._envs[env]._render() for env in ids]), size)
 
 
-def _bare_environment() -> Any:
-    """gym-pusht's class without its scoring and its count of contacts, which take longer than its physics."""
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # pygame would greet on standard output
-    skipped = {"_get_coverage": lambda self: 0.0, "_handle_collision": lambda *_: None}
-    return type("BarePushT", (import_extra("gym_pusht.envs", "pusht").PushTEnv,), skipped)
+def _follow(scene: Any, velocities: list[list[float]]) -> tuple[float, float, float]:
+    """Step one scene with the pusher at each velocity in turn, and return the block's pose."""
+    for velocity in velocities:
+        scene.agent.velocity = velocity
+        scene.space.step(scene.dt)
+    return (*scene.block.position, scene.block.angle)

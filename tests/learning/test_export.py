@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,9 @@ from safetensors.numpy import load_file, save_file
 
 import robopolicy
 from robopolicy.contracts import Observation
+from robopolicy.engines import has_bf16
 from robopolicy.errors import UserError
+from robopolicy.policy.saving import load_samples
 from robopolicy_sims import make_task
 
 
@@ -59,3 +62,30 @@ def test_a_bundle_that_does_not_reproduce_its_reference_actions_is_refused(tmp_p
     (copy / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(UserError, match="does not reproduce its reference actions"):
         robopolicy.load(copy)
+
+
+def test_layers_are_spared_to_meet_a_tighter_limit_and_one_out_of_reach_is_refused(tmp_path, cloned_run, bundle_folder):
+    seen = load_samples(cloned_run, robopolicy.load(cloned_run).spec)
+    all_int8 = np.abs(robopolicy.load(bundle_folder).sample(seen) - robopolicy.load(cloned_run).sample(seen))[:, 0, :8]
+    limit = float(all_int8.mean(axis=(0, 1)).max() / 2)
+    exported = robopolicy.export_bundle(cloned_run, out=tmp_path / "tight", precision="int8", max_error=limit)
+    assert 0 < exported.int8_share < 1 and max(exported.mean_error.values()) < limit
+    with pytest.raises(UserError, match="times the limit"):
+        robopolicy.export_bundle(cloned_run, out=tmp_path / "never", max_error=1e-12)
+    assert [path.name for path in tmp_path.iterdir()] == ["tight"]
+
+
+def test_a_bf16_bundle_runs_on_openvino_with_its_telemetry_left_out(tmp_path, cloned_run, large_frames):
+    if not has_bf16():
+        pytest.skip("this CPU has no bf16")
+    assert robopolicy.export_bundle(cloned_run, out=tmp_path / "bundle", precision="bf16").precision == "bf16"
+    ours, expected = (robopolicy.load(path).sample(large_frames) for path in (tmp_path / "bundle", cloned_run))
+    assert 1e-4 < np.abs(ours - expected).max() < 1 and "openvino_telemetry" not in sys.modules
+
+
+def test_weights_that_are_not_finite_are_never_exported(tmp_path, cloned_run):
+    run = shutil.copytree(cloned_run, tmp_path / "run")
+    weights = load_file(run / "policy.safetensors")
+    save_file(weights | {"head.out.1.bias": weights["head.out.1.bias"] * np.nan}, run / "policy.safetensors")
+    with pytest.raises(UserError, match="not finite"):
+        robopolicy.export_bundle(run, out=tmp_path / "bundle")

@@ -183,7 +183,7 @@ class Diffusion(Checkpoint):
         levels = torch.stack([signal.sqrt(), (1 - signal).sqrt()], dim=1)
 
         def encode(state: Tensor, *images: Tensor) -> tuple[Tensor, Tensor]:
-            return self._features(state, [*self._unit_images(*images).values()]), torch.zeros(1, dtype=torch.int64)
+            return self._features(state, [*self._unit_images(*images).values()]), torch.zeros(1, dtype=torch.int32)
 
         def denoise(features: Tensor, point: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
             (kept, added), (next_kept, next_added) = levels[step][0].unbind(), levels[step + 1][0].unbind()

@@ -13,7 +13,7 @@ from robopolicy.seeds import Purpose, episode_seeds
 from robopolicy_sims.so101.pick_place import PickPlace
 from robopolicy_sims.so101.servos import Register, ServoBus
 
-REST = (0, -98, 95, 70, 0, 2)  # folded, in degrees
+REST = (0, -98, 92, 55, 0, 2)  # folded, in degrees
 _ONE = all_ids(1)
 _AT_HOME = 1.0  # degrees
 _STILL_STEPS = 3  # at home, before the table is reset
