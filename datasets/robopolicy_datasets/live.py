@@ -54,7 +54,6 @@ class _Ending(msgspec.Struct, array_like=True, tag=True):
 
 class LiveRecorder:
     def __init__(self, parent: Path, spec: Spec, robot_type: str, instruction: str) -> None:
-        parent.mkdir(parents=True, exist_ok=True)
         self._parent, self._header = parent, _Header(spec, robot_type, instruction)
         self._work: Path | None = None
         self._spool: BinaryIO | None = None

@@ -59,7 +59,9 @@ class Controller:
     def obey(self, order: Order) -> None:
         """Raises a UserError if the order is refused."""
         try:
-            if isinstance(order, Fault):
+            if isinstance(order, Fault) and self._state == "parking":  # which needs no camera and no policy
+                self._fault = self._fault or order
+            elif isinstance(order, Fault):
                 self._latch(order)
             elif isinstance(order, Start):
                 self._begin(order)
@@ -149,7 +151,7 @@ class Controller:
                 self._robot.reconnect()
             except UserError as error:  # Another arm is on the port now.
                 raise LinkError(str(error)) from error
-            self._reconnect_at = math.inf
+            self._reconnect_at, self._alarms = math.inf, set()
         self._reading = self._robot.read()
         if self._misses >= _MISSES_TO_HOLD and not self.at_rest:  # Go on from where the arm is, with a new plan.
             self._limiter.yield_to(self._measured, ~self._limits.is_gripper)
@@ -175,10 +177,11 @@ class Controller:
     def _check(self) -> None:
         for kind in sorted(self._reading.alarms.keys() - self._alarms, key=lambda kind: kind == OVERHEAT):
             self._alarm(kind, np.isin(np.arange(len(self._spec.action)), self._reading.alarms[kind]))
-        self._alarms |= self._reading.alarms.keys()
+        self._alarms = set(self._reading.alarms)
 
         stuck = np.abs(self._limiter.goal - self._measured) > _BLOCKED_SHARE * self._limits.lead
-        self._blocked_ticks = self._blocked_ticks + 1 if stuck.any() and not self.at_rest else 0
+        driven = self._state != "idle" and self._robot.torque == "on"  # A holding arm can pinch too.
+        self._blocked_ticks = self._blocked_ticks + 1 if stuck.any() and driven else 0
         if self._blocked_ticks > _BLOCKED_SECONDS * self._spec.fps:
             self._latch(Fault("blocked", f"{self._names(stuck)} does not follow its goal."), pushing=stuck)
         if self._playback and self._start and self._playback.waited > self._start.patience * self._spec.fps:

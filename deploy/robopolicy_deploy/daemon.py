@@ -88,7 +88,7 @@ class Daemon:
         self._asked_at = self._watchdog_at = 0.0
         self._reload_at = math.inf
         self._attempt = 0
-        self._camera_fault_sent = self._ending = False
+        self._camera_fault_sent = self._ending = self._control_ended = False
 
     # These three may be called from any thread.
 
@@ -148,11 +148,9 @@ class Daemon:
         self._ending = True
         if self._tick is not None:
             self._control.send(QUIT)
-            self._children.remove(self._control)
             deadline = time.monotonic() + _EXIT_SECONDS
-            while self._control.process.poll() is None and time.monotonic() < deadline:
-                self._handle_one(timeout=0.02)
-            self._children.append(self._control)
+            while not self._control_ended and time.monotonic() < deadline:
+                self._handle_one(timeout=0.1)
         for child in self._children:
             child.kill()
         self._episodes.finish()
@@ -184,11 +182,10 @@ class Daemon:
             self._on_tick(message)
         elif isinstance(message, Answer):
             self._answers.popleft()(message)
-        elif not self._ending:
-            self._ending = True
-            self._refuse(
-                message.reason and (f"The control process ended. {message.reason}" if self._tick else message.reason)
-            )
+        else:
+            asked, self._ending, self._control_ended = self._ending, True, True
+            if message.reason and not asked:
+                raise UserError(f"The control process ended. {message.reason}" if self._tick else message.reason)
 
     def _on_tick(self, tick: Tick) -> None:
         before, self._tick = self._tick, tick

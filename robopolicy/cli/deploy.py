@@ -112,6 +112,8 @@ def deploy(
     if not (record or simulated):
         record = platformdirs.user_data_path("robopolicy") / "recordings"
     recordings = Path(record).resolve() if record and not no_record else None
+    if recordings:
+        recordings.mkdir(parents=True, exist_ok=True)  # so that a bad place is refused before any episode is lost
 
     with ExitStack() as stack:
         stack.enter_context(claimed(socket_path(socket)))

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import onnx
-import torch
 
 from robopolicy.engines import Tensors
 
@@ -38,7 +37,7 @@ class Quantizer:
                 op_types_to_quantize=[*_LAYER_TYPES, *_GLUE_TYPES],
                 nodes_to_quantize=list(self._with_glue(layers)),
                 per_channel=True,
-                reduce_range=_saturates(),
+                reduce_range=True,  # 7-bit weights: x86 CPUs without VNNI saturate while summing 8-bit ones.
                 activation_type=quantization.QuantType.QUInt8,
                 # These have int8 kernels that give fp32 results, which spares the actions one rounding.
                 extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
@@ -55,12 +54,6 @@ class Quantizer:
                 yield name
                 if kind not in ("Gemm", "MatMul"):
                     in_int8.add(output)
-
-
-def _saturates() -> bool:
-    """Whether this is an x86 CPU without VNNI, whose sums of 8-bit products overflow. It gets 7-bit weights."""
-    has = torch.cpu.get_capabilities()
-    return bool(has.get("avx2")) and not (has.get("avx512_vnni") or has.get("avx_vnni"))
 
 
 class _Samples:

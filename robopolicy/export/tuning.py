@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -79,54 +81,54 @@ class Tuner:
         plain, later = self.choices[index], runners(self.choices[index + 1 :])
         inputs = [run_graphs(runners(self.choices[:index]), row) for row in rows(self._held_out)]
 
-        def excess(runner: Runner) -> float:
-            chain = [runner] * plain.stage.repeats + later
-            return self._excess(np.concatenate([run_graphs(chain, row)["actions"] for row in inputs]))
+        # Only one graph is open at a time, since each may take gigabytes.
+        def excess(path: Path, engine: Engine) -> float:
+            steps = [open_graph(path, engine)] * plain.stage.repeats + later
+            return self._excess(np.concatenate([run_graphs(steps, row)["actions"] for row in inputs]))
 
-        def cost(option: tuple[Path, int, Engine]) -> float:
-            runner = open_graph(option[0], option[2])
-            return seconds_for(lambda: runner(inputs[0])) + _WORTH_A_SECOND_ENGINE * (option[2] != "onnxruntime")
+        def cost(path: Path, engine: Engine) -> float:
+            runner = open_graph(path, engine)
+            return seconds_for(lambda: runner(inputs[0])) + _WORTH_A_SECOND_ENGINE * (engine != "onnxruntime")
 
-        engines: list[Engine] = ["onnxruntime", "openvino"]
+        fp32: list[Engine] = ["onnxruntime", "openvino"]
         bf16: list[Engine] = ["openvino-bf16"] if has_bf16() else []
-        allowed = {None: engines + bf16, "int8": [], "bf16": bf16, "fp32": engines}
-        options = [(plain.path, 0, engine) for engine in allowed[precision]]
+        allowed = {None: fp32 + bf16, "int8": [], "bf16": bf16, "fp32": fp32}
+        options = [(plain.path, engine, 0) for engine in allowed[precision]]
         if quantize and precision in (None, "int8"):
-            quantized = plain.path.with_suffix(".int8.onnx")
-            if count := self._quantize(index, quantized, excess):
-                options += [(quantized, count, engine) for engine in engines + bf16]
-        for path, count, engine in sorted(options, key=cost):  # One is open at a time, since each may take gigabytes.
-            if excess(runner := open_graph(path, engine)) <= 1:
-                return Choice(plain.stage, path, engine, runner, plain.weights, count)
+            quantizer, samples, path = self._quantizers[index], self._samples(index), plain.path.with_suffix(".int8.onnx")
+            quantizer.write(list(quantizer.layers), samples, path)
+            fastest = min(fp32 + bf16, key=partial(cost, path))
+
+            def excess_with(layers: list[str]) -> float:
+                quantizer.write(layers, samples, path)
+                return excess(path, fastest)
+
+            layers = list(quantizer.layers)
+            if excess(path, fastest) > 1:
+                layers = _least_sensitive(layers, excess_with, floor=excess(plain.path, fastest))
+            options += [(path, fastest, sum(quantizer.layers[layer] for layer in layers))] * bool(layers)
+        for path, engine, count in sorted(options, key=lambda option: cost(*option[:2])):
+            if count or excess(path, engine) <= 1:
+                return Choice(plain.stage, path, engine, open_graph(path, engine), plain.weights, count)
         return plain
 
-    def _quantize(self, index: int, target: Path, excess: Callable[[Runner], float]) -> int:
-        """Write the graph with as many weights in int8 as the limit allows, and return how many that is."""
-        quantizer, samples = self._quantizers[index], []
+    def _samples(self, index: int) -> list[Tensors]:
+        """A graph's inputs for calibration. Each step of a sampler sees other values."""
+        samples = []
         for row in rows(self._calibration):
-            row = run_graphs(runners(self.choices[:index]), row)
-            for _ in range(self.choices[index].stage.repeats - 1):  # Each step of a sampler sees other values.
-                samples.append(row)
-                row = row | self.choices[index].runner(row)
-            samples.append(row)
+            samples.append(run_graphs(runners(self.choices[:index]), row))
+            for _ in range(self.choices[index].stage.repeats - 1):
+                samples.append(run_graphs([self.choices[index].runner], samples[-1]))
+        return samples
 
-        def excess_with(layers: list[str]) -> float:
-            quantizer.write(layers, samples, target)
-            return excess(open_graph(target, "onnxruntime"))
 
-        def size(layers: list[str]) -> int:
-            return sum(quantizer.layers[layer] for layer in layers)
-
-        layers = list(quantizer.layers)
-        if excess_with(layers) <= 1:
-            return size(layers)
-        # Independent errors add as squares, so each block is ranked by the square that it adds alone, for its size.
-        floor = excess(self.choices[index].runner) ** 2
-        blocks = [block.tolist() for block in np.array_split(np.array(layers), min(len(layers), _BLOCKS))]
-        added = [(excess_with(block) ** 2 - floor, block) for block in blocks]
-        blocks = [
-            block for square, block in sorted(added, key=lambda pair: pair[0] / size(pair[1])) if floor + square <= 1
-        ]
-        while blocks and excess_with(layers := [layer for block in blocks for layer in block]) > 1:
-            blocks.pop()
-        return size(layers) if blocks else 0
+def _least_sensitive(layers: list[str], excess_with: Callable[[list[str]], float], floor: float) -> list[str]:
+    """As many layers as can be quantized within the limit. `floor` is the excess with none. The last trial is of these."""
+    if floor > 1:
+        return []
+    blocks = [block.tolist() for block in np.array_split(np.array(layers), min(len(layers), _BLOCKS))]
+    ranked = sorted((excess_with(block), block) for block in blocks)
+    blocks = [block for alone, block in ranked if alone <= 1]
+    while blocks and excess_with(layers := list(chain.from_iterable(blocks))) > 1:
+        blocks.pop()
+    return layers if blocks else []

@@ -10,7 +10,7 @@ import pytest
 from robopolicy.contracts import Observation
 from robopolicy.errors import UserError
 from robopolicy_deploy.controller import Controller, Poses
-from robopolicy_deploy.messages import Chunk, Start
+from robopolicy_deploy.messages import Chunk, Fault, Start
 from robopolicy_deploy.robots.so101 import ACCELERATION, SPEED, So101
 from robopolicy_sims.so101.servos import Register
 
@@ -169,15 +169,21 @@ def test_heat_parks_the_arm_even_while_it_holds(loop, bench, register, value):
     loop.controller.obey("stop")
     loop.until(lambda tick: tick.at_rest)
     bench.put(register, [0, value, 0, 0, 0, 0])
+    loop.until(lambda tick: tick.state == "parking")
+    loop.controller.obey(Fault("inference", "A crash of the policy does not stop it."))
     assert loop.until(lambda tick: tick.state == "parked").fault.name == "overheat"
     assert bench.torque == OFF and bench[Register.GOAL_SPEED].max() == 0
     with pytest.raises(UserError, match="still reports overheat"):
         loop.start()
 
 
-def test_a_blocked_joint_is_never_left_far_behind_and_ends_in_a_fault(loop, bench):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_blocked_joint_is_never_left_far_behind_and_ends_in_a_fault(loop, bench, stopped):
     bench.stuck[1] = True
     loop.policy.script = lambda chunk: np.tile([0.0, 80, 30, 20, 0, 30], (16, 1))
+    if stopped:
+        loop.until(lambda tick: tick.goal[1] - bench.pose[1] > 19)
+        loop.controller.obey("stop")
     loop.faults("blocked", "shoulder_lift")
     loop.run(1)
     lead = bench.degrees(1) - bench.pose[1]

@@ -1,0 +1,165 @@
+"""Simulator steps, frames, training samples and RL updates a second, beside their peers, on one core and on all.
+
+Each figure comes from its own process. uv installs the peers that need other versions of our libraries. Linux only.
+
+    python benchmarks/throughput.py [NAME ...]
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+TASK, SECONDS = "so101-pick-place", 3.0
+CORES = len(os.sched_getaffinity(0))
+
+
+def rate(work: Callable[[], int]) -> float:
+    """`work` returns how many things it did."""
+    work()
+    started, done = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < SECONDS:
+        done += work()
+    return done / elapsed
+
+
+def started_task(count: int, cameras: dict) -> tuple:
+    from robopolicy_sims import make_task
+
+    task, ids = make_task(TASK, count, cameras, threads=CORES), np.arange(count)
+    task.reset(ids, ids)
+    return task, ids
+
+
+def steps(count: int = 256) -> float:
+    """The arm holds its pose, and the cube lies on the table."""
+    task, ids = started_task(count, {})
+    pose = task.observe(ids).state[:, 0]
+    return rate(lambda: len(task.step(ids, pose).reward))
+
+
+def steps_with_ten_times_the_environments() -> float:
+    return steps(2560)
+
+
+def steps_grasping() -> float:
+    """Whole episodes of the expert, with its inverse kinematics."""
+    from robopolicy.evaluation.rollouts import run_episodes
+    from robopolicy_sims import make_expert
+
+    (task, ids), expert = started_task(256, {}), make_expert(TASK)
+    return rate(lambda: sum(outcome.steps for outcome in run_episodes(task, expert, ids)))
+
+
+def steps_so101_nexus() -> float:
+    import gymnasium
+    import so101_nexus.mujoco  # noqa: F401
+
+    environment = gymnasium.make("MuJoCoPickLift-v1")
+    environment.reset(seed=0)
+    still = np.zeros(environment.action_space.shape, np.float32)
+    return rate(lambda: bool(environment.unwrapped.step(still)))
+
+
+def frames() -> float:
+    """96x96, from both cameras."""
+    task, ids = started_task(64, {"front": (96, 96), "wrist": (96, 96)})
+    return rate(lambda: 2 * len(task.observe(ids)))
+
+
+def training_samples() -> float:
+    """The `flow` recipe on two 96x96 cameras: the whole of `train`, with decoding and saving."""
+    import robopolicy
+
+    data, steps = Path(os.environ["ROBOPOLICY_CACHE"], "data"), 400
+    with tempfile.TemporaryDirectory() as run:
+        return 32 * steps / robopolicy.train("flow", data=[data], out=run, steps=steps, image_size=96, batch_size=32).seconds
+
+
+def training_samples_lerobot() -> float:
+    """A small ACT on the same data, in the loop of lerobot-train without workers, which is its fastest here."""
+    import torch
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+    from lerobot.policies import make_policy, make_policy_config, make_pre_post_processors
+
+    sizes = {"dim_model": 128, "dim_feedforward": 512, "n_encoder_layers": 2, "chunk_size": 16, "n_action_steps": 8}
+    config = make_policy_config("act", device="cpu", pretrained_backbone_weights=None, use_vae=False, **sizes)
+    root, times = Path(os.environ["ROBOPOLICY_CACHE"], "data"), {"action": [step / 30 for step in range(16)]}
+    dataset = LeRobotDataset("local/data", root=root, video_backend="pyav", delta_timestamps=times)
+    policy, (prepare, _) = make_policy(config, ds_meta=dataset.meta), make_pre_post_processors(config, dataset_stats=dataset.meta.stats)
+    optimizer, batches = torch.optim.AdamW(policy.parameters(), fused=True), iter(torch.utils.data.DataLoader(dataset, 32, shuffle=True))
+
+    def step() -> int:
+        optimizer.zero_grad()
+        policy(prepare(next(batches)))[0].backward()
+        optimizer.step()
+        return 32
+
+    return rate(step)
+
+
+def rl_updates() -> float:
+    """The residual's, with 2x256 networks and batches of 256 from replay."""
+    import robopolicy
+    from robopolicy.methods.residual import Config, ResidualLearning
+    from robopolicy.policy.compute import autocast
+    from robopolicy.policy.method import Transitions
+    from robopolicy.training.collector import Collector
+    from robopolicy.training.replay import Replay
+
+    with tempfile.TemporaryDirectory() as run:
+        robopolicy.train("flow-state", data=[Path(os.environ["ROBOPOLICY_CACHE"], "data")], out=run, steps=10)
+        base, task = robopolicy.load(run), started_task(256, {})[0]
+    method, replay = ResidualLearning(base, Config(), len(task.spec.sim_state)), Replay(10_000)
+    replay.add(Collector(task, method, 0).play_round().flat())
+    with autocast(base.device, "auto"):
+        return rate(lambda: bool(method.update(Transitions.from_flat(replay.sample(256)), 0.5)))
+
+
+def rl_updates_sb3_sac() -> float:
+    from stable_baselines3 import SAC
+
+    learner = SAC("MlpPolicy", "Pendulum-v1", learning_starts=1000, device="cpu").learn(1000)
+    return rate(lambda: learner.train(10, 256) or 10)
+
+
+MEASURES = {
+    function.__name__: function
+    for function in (steps, steps_with_ten_times_the_environments, steps_grasping, steps_so101_nexus, frames, training_samples, training_samples_lerobot, rl_updates, rl_updates_sb3_sac)
+}
+PYTHONS = {
+    "steps_so101_nexus": ["uv", "run", "-q", "--isolated", "--no-project", "--with", "so101-nexus", "python"],
+    "rl_updates_sb3_sac": ["uv", "run", "-q", "--no-sync", "--with", "stable-baselines3", "python"],
+}
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps([MEASURES[sys.argv[2]](), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+        return
+    import robopolicy
+
+    with tempfile.TemporaryDirectory() as scratch:
+        robopolicy.collect(TASK, out=Path(scratch, "data"), episodes=30, image_size=96)
+        print(f"{'a second':40}{'1 core':>10}{f'{CORES} cores':>10}{'peak MB':>10}")
+        for name in sys.argv[1:] or MEASURES:
+            figures = []
+            for cores in (sorted(os.sched_getaffinity(0))[:1], os.sched_getaffinity(0)):
+                command = ["taskset", "-c", ",".join(map(str, cores)), *PYTHONS.get(name, [sys.executable]), __file__, "--child", name]
+                environment = os.environ | {"ROBOPOLICY_CACHE": scratch, "OMP_NUM_THREADS": str(len(cores))}
+                run = subprocess.run(command, env=environment, capture_output=True, text=True)
+                if run.returncode:
+                    sys.exit(f"{name} failed:\n{run.stderr[-2000:]}")
+                figures.append(json.loads(run.stdout.splitlines()[-1]))
+            print(f"{name:40}{figures[0][0]:10.0f}{figures[1][0]:10.0f}{figures[1][1]:10.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
