@@ -56,7 +56,10 @@ def measure(kind: str, folder: Path) -> dict[str, object]:
     def lerobot() -> object:
         """As its own rollout does: from uint8 images to actions in robot units."""
         batch = {"observation.state": torch.tensor(seen.state[:, history])}
-        batch |= {f"observation.images.{name}": torch.tensor(rgb[:, history]).movedim(-1, -3) / 255 for name, rgb in seen.images.items()}
+        batch |= {
+            f"observation.images.{name}": torch.tensor(rgb[:, history]).movedim(-1, -3) / 255
+            for name, rgb in seen.images.items()
+        }
         with torch.inference_mode():
             return adapter._post(adapter.policy.predict_action_chunk(adapter._pre(batch)))
 
@@ -66,7 +69,11 @@ def measure(kind: str, folder: Path) -> dict[str, object]:
         times["lerobot_with_our_sampler_ms"] = seconds_for(lerobot, 4)
     with torch.autocast("cpu", torch.bfloat16):
         times["lerobot_bf16_ms" if kind == "act" else "lerobot_bf16_with_our_sampler_ms"] = seconds_for(lerobot, 2)
-    return result | {name: round(1000 * time) for name, time in times.items()} | {"speedup": times["lerobot_ms"] / times["bundle_ms"]}
+    return (
+        result
+        | {name: round(1000 * time) for name, time in times.items()}
+        | {"speedup": times["lerobot_ms"] / times["bundle_ms"]}
+    )
 
 
 def main() -> None:

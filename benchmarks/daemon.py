@@ -1,7 +1,7 @@
 """A bundle through the daemon, LeRobot's SO101Follower and the virtual arm, in real time, with recording on.
 
-    python benchmarks/daemon.py BUNDLE [--episodes 50] [--inference-delay 0.2]
-    python benchmarks/daemon.py BUNDLE --minutes 30      # a soak: episodes for that long, and memory over time
+python benchmarks/daemon.py BUNDLE [--episodes 50] [--inference-delay 0.2]
+python benchmarks/daemon.py BUNDLE --minutes 30      # a soak: episodes for that long, and memory over time
 """
 
 import argparse
@@ -26,7 +26,9 @@ PROGRAM = str(Path(sys.executable).with_name("robopolicy"))
 
 def events(process: subprocess.Popen[str]) -> SimpleQueue[dict]:
     found: SimpleQueue[dict] = SimpleQueue()
-    Thread(target=lambda: [found.put(json.loads(line)) for line in process.stderr if line[0] == "{"], daemon=True).start()
+    Thread(
+        target=lambda: [found.put(json.loads(line)) for line in process.stderr if line[0] == "{"], daemon=True
+    ).start()
     return found
 
 
@@ -88,7 +90,10 @@ def main() -> None:
         "episodes": len(outcomes),
         "interval": wilson_interval(sum(outcomes), len(outcomes)),
         "faults": faults,
-        **{name: getattr(status, name) for name in ("ticks", "lateness_p99_ms", "lateness_max_ms", "inference_ms", "pace")},
+        **{
+            name: getattr(status, name)
+            for name in ("ticks", "lateness_p99_ms", "lateness_max_ms", "inference_ms", "pace")
+        },
         "peak_resident_mb": memory.peak_mb,
         "peak_proportional_mb": round(max(sample[2] for sample in samples)),
         "resident_mb_by_sixth": [round(median(s[1] for s in samples[part * sixth :][:sixth])) for part in range(6)],

@@ -1,7 +1,7 @@
 """The demo on several seeds, or PushT from the human demonstrations, through the command line.
 
-    python benchmarks/learning.py demo [--seeds 0 1 2] [--keep FOLDER]
-    python benchmarks/learning.py pusht --source pusht_cchi_v7_replay.zarr [--seeds 0]
+python benchmarks/learning.py demo [--seeds 0 1 2] [--keep FOLDER]
+python benchmarks/learning.py pusht --source pusht_cchi_v7_replay.zarr [--seeds 0]
 """
 
 import argparse
@@ -34,7 +34,13 @@ def summary(evaluation: dict) -> list[dict]:
 def demo(folder: Path, seed: int) -> dict:
     result, seconds, peak = run("demo", "--out", folder, "--seed", seed)
     export = {name: result["export"][name] for name in ("bytes", "latency_ms", "int8_share")}
-    return {"policies": summary(result["evaluation"]), **export, "stages": result["seconds"], "seconds": seconds, "peak_mb": peak}
+    return {
+        "policies": summary(result["evaluation"]),
+        **export,
+        "stages": result["seconds"],
+        "seconds": seconds,
+        "peak_mb": peak,
+    }
 
 
 def pusht(folder: Path, seed: int, source: Path) -> dict:

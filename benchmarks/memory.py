@@ -23,6 +23,10 @@ class MemoryWatch:
         started = time.monotonic()
         while self._process.is_running():
             with contextlib.suppress(psutil.Error):
-                usage = [process.memory_full_info() for process in (self._process, *self._process.children(recursive=True))]
-                self.samples.append((time.monotonic() - started, sum(u.rss for u in usage) / 1e6, sum(u.pss for u in usage) / 1e6))
+                usage = [
+                    process.memory_full_info() for process in (self._process, *self._process.children(recursive=True))
+                ]
+                self.samples.append(
+                    (time.monotonic() - started, sum(u.rss for u in usage) / 1e6, sum(u.pss for u in usage) / 1e6)
+                )
             time.sleep(self._period)

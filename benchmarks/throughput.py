@@ -80,7 +80,11 @@ def training_samples() -> float:
 
     data, steps = Path(os.environ["ROBOPOLICY_CACHE"], "data"), 400
     with tempfile.TemporaryDirectory() as run:
-        return 32 * steps / robopolicy.train("flow", data=[data], out=run, steps=steps, image_size=96, batch_size=32).seconds
+        return (
+            32
+            * steps
+            / robopolicy.train("flow", data=[data], out=run, steps=steps, image_size=96, batch_size=32).seconds
+        )
 
 
 def training_samples_lerobot() -> float:
@@ -93,8 +97,14 @@ def training_samples_lerobot() -> float:
     config = make_policy_config("act", device="cpu", pretrained_backbone_weights=None, use_vae=False, **sizes)
     root, times = Path(os.environ["ROBOPOLICY_CACHE"], "data"), {"action": [step / 30 for step in range(16)]}
     dataset = LeRobotDataset("local/data", root=root, video_backend="pyav", delta_timestamps=times)
-    policy, (prepare, _) = make_policy(config, ds_meta=dataset.meta), make_pre_post_processors(config, dataset_stats=dataset.meta.stats)
-    optimizer, batches = torch.optim.AdamW(policy.parameters(), fused=True), iter(torch.utils.data.DataLoader(dataset, 32, shuffle=True))
+    policy, (prepare, _) = (
+        make_policy(config, ds_meta=dataset.meta),
+        make_pre_post_processors(config, dataset_stats=dataset.meta.stats),
+    )
+    optimizer, batches = (
+        torch.optim.AdamW(policy.parameters(), fused=True),
+        iter(torch.utils.data.DataLoader(dataset, 32, shuffle=True)),
+    )
 
     def step() -> int:
         optimizer.zero_grad()
@@ -132,7 +142,17 @@ def rl_updates_sb3_sac() -> float:
 
 MEASURES = {
     function.__name__: function
-    for function in (steps, steps_with_ten_times_the_environments, steps_grasping, steps_so101_nexus, frames, training_samples, training_samples_lerobot, rl_updates, rl_updates_sb3_sac)
+    for function in (
+        steps,
+        steps_with_ten_times_the_environments,
+        steps_grasping,
+        steps_so101_nexus,
+        frames,
+        training_samples,
+        training_samples_lerobot,
+        rl_updates,
+        rl_updates_sb3_sac,
+    )
 }
 PYTHONS = {
     "steps_so101_nexus": ["uv", "run", "-q", "--isolated", "--no-project", "--with", "so101-nexus", "python"],
@@ -152,7 +172,15 @@ def main() -> None:
         for name in sys.argv[1:] or MEASURES:
             figures = []
             for cores in (sorted(os.sched_getaffinity(0))[:1], os.sched_getaffinity(0)):
-                command = ["taskset", "-c", ",".join(map(str, cores)), *PYTHONS.get(name, [sys.executable]), __file__, "--child", name]
+                command = [
+                    "taskset",
+                    "-c",
+                    ",".join(map(str, cores)),
+                    *PYTHONS.get(name, [sys.executable]),
+                    __file__,
+                    "--child",
+                    name,
+                ]
                 environment = os.environ | {"ROBOPOLICY_CACHE": scratch, "OMP_NUM_THREADS": str(len(cores))}
                 run = subprocess.run(command, env=environment, capture_output=True, text=True)
                 if run.returncode:

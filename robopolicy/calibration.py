@@ -50,8 +50,8 @@ def read_calibration(path: Path) -> Calibration:
         entry = calibration[joint]
         if entry.id != number or entry.range_max - entry.range_min < 10 * TICKS_PER_DEGREE:
             raise UserError(
-                f"{path} gives {joint} id {entry.id} and ticks {entry.range_min} to {entry.range_max}, where id {number} "
-                f"and over 10 degrees of travel are needed. {advice}"
+                f"{path} gives {joint} id {entry.id} and ticks {entry.range_min} to {entry.range_max}, where id "
+                f"{number} and over 10 degrees of travel are needed. {advice}"
             )
     return {joint: calibration[joint] for joint in JOINTS}
 

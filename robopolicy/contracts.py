@@ -14,7 +14,7 @@ from robopolicy.spec import Positive, Spec
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """A policy sees `history` frames and predicts `horizon` actions, of which `execute` run before it is asked again."""
+    """A policy sees `history` frames and predicts `horizon` actions, of which `execute` run before the next ask."""
 
     history: Positive
     horizon: Positive

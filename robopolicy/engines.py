@@ -11,7 +11,7 @@ import numpy as np
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import onnxruntime
+import onnxruntime as onnxruntime  # Other modules take it from here, so that the line above comes first.
 
 Engine = Literal["onnxruntime", "openvino", "openvino-bf16"]
 type Tensors = dict[str, np.ndarray]

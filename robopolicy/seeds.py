@@ -46,7 +46,7 @@ def uniform(keys: Ints, count: int) -> Floats:
 def normal(keys: Ints, count: int) -> Floats:
     """(B, count) standard normal numbers, by the Box-Muller transform."""
     pairs = uniform(keys, 2 * count).astype(np.float32)
-    return np.sqrt(-2 * np.log(pairs[:, 0::2])) * np.cos(np.float32(2 * np.pi) * pairs[:, 1::2])  # type: ignore[no-any-return]
+    return np.sqrt(-2 * np.log(pairs[:, 0::2])) * np.cos(np.float32(2 * np.pi) * pairs[:, 1::2])
 
 
 def step_keys(observation: Observation) -> Ints:

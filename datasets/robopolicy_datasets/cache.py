@@ -26,7 +26,7 @@ _SPARE_BYTES = 1 << 30  # The cache leaves this much of the disk for checkpoints
 
 
 def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageSize, cache: bool = True) -> Frames:
-    """Load a LeRobot dataset with the named cameras (None for all) at `image_size`. For a few frames, skip the `cache`."""
+    """Load a dataset with the named cameras (None for all) at `image_size`. For a few frames, skip the `cache`."""
     dataset = open_dataset(path)
     names = list(dataset.camera_keys if cameras is None else cameras)
     for name in names:

@@ -1,4 +1,4 @@
-"""The operator's page. It listens on loopback, wants its token on every request, and can stop the arm but not start it."""
+"""The operator's page. It listens on loopback, always wants its token, and can stop the arm but not start it."""
 
 import contextlib
 import hmac

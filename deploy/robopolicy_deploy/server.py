@@ -78,7 +78,8 @@ def open_server(policy: Policy, host: str, port: int, key: str | None, deadline:
         )[0]
         if not ipaddress.ip_address(address[0]).is_loopback and len(key or "") < _SHORTEST_KEY:
             raise UserError(
-                f"Other machines can reach {address[0]}, so set {openpi.KEY_VARIABLE} to {_SHORTEST_KEY} or more characters."
+                f"Other machines can reach {address[0]}, so set {openpi.KEY_VARIABLE} to {_SHORTEST_KEY} or more "
+                "characters."
             )
         listener = socket.create_server((str(address[0]), port), family=family)
     except (OSError, OverflowError) as error:

@@ -42,8 +42,8 @@ class Status(msgspec.Struct, kw_only=True):
         lines.append(f"{self.episodes} episodes: {self.successes} marked as successes and {self.failures} as failures.")
         if self.ticks:
             lines.append(
-                f"{self.ticks} ticks, 99% under {self.lateness_p99_ms:.2f} ms late; the limits changed {self.limited_ticks}. "
-                f"A chunk takes {self.inference_ms or 0:.0f} ms."
+                f"{self.ticks} ticks, 99% under {self.lateness_p99_ms:.2f} ms late; "
+                f"the limits changed {self.limited_ticks}. A chunk takes {self.inference_ms or 0:.0f} ms."
             )
         notes = {"Recording": self.recording, "Recording has stopped": self.recording_error, "Page": self.page}
         return "\n".join(lines + [f"{label}: {text}" for label, text in notes.items() if text])

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from rich.console import Group
@@ -82,9 +83,9 @@ def demo(
 
     collect(_TASK, out=data, episodes=demonstrations, seed=seed)
     finished("Recording")
-    train("flow", data=[data], out=cloned, seed=seed, **({"steps": steps} if steps else {}))
+    train("flow", data=[data], out=cloned, seed=seed, **_given(steps=steps))
     finished("Cloning")
-    more = {"env_steps": env_steps} if env_steps else {}
+    more = _given(env_steps=env_steps)
     refinement = refine(cloned, task=_TASK, out=refined, seed=seed, check_episodes=min(episodes, 256), **more)
     note(refinement.__rich__())
     finished("Refining")
@@ -100,13 +101,7 @@ def demo(
     shown = starts_to_show(before, after)
     starts, task = episode_seeds(Purpose.REPORT, seed, episodes)[shown], make_task(_TASK, 1)
     clips = zip(film(task, load(cloned), starts), film(task, load(bundle), starts), strict=True)
-    flags = {
-        "seed": seed,
-        "demonstrations": demonstrations,
-        "steps": steps,
-        "env-steps": env_steps,
-        "episodes": episodes,
-    }
+    flags = _given(seed=seed, demonstrations=demonstrations, steps=steps, env_steps=env_steps, episodes=episodes)
     report = Report(
         title=task.instruction,
         setting=f"A simulated SO-101, with two cameras and its joints. Cloned from {demonstrations} scripted "
@@ -122,10 +117,12 @@ def demo(
             "Successes in real time": f"{deployed.successes} of {deployed.episodes}",
         },
         seconds=seconds,
-        command=" ".join(
-            ["robopolicy demo", *(f"--{name} {value}" for name, value in flags.items() if value is not None)]
-        ),
+        command="robopolicy demo" + "".join(f" --{name.replace('_', '-')} {value}" for name, value in flags.items()),
     )
     write_report(report, folder / "report.html")
     finished("Reporting")
     return Demo(evaluation, exported, deployed, seconds, str(folder / "report.html"))
+
+
+def _given(**settings: int | None) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}

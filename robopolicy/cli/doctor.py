@@ -142,4 +142,4 @@ def _health(arm: So101) -> str:
         )
     arm.require_in_range()
     pose = ",".join(f"{value:.0f}" for value in reading.state)
-    return f"No alarm; at most {arm.temperatures.max()} degrees Celsius, at least {arm.voltages.min()} V. Pose in degrees: {pose}"
+    return f"No alarm; at most {arm.temperatures.max()} °C, at least {arm.voltages.min()} V. Pose in degrees: {pose}"

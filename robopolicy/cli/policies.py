@@ -30,7 +30,8 @@ def load(
     """Load a run, a bundle, a LeRobot checkpoint, a `ws://` server, or with `task` its scripted "expert".
 
     A checkpoint does not record its rate, and another project's server says nothing of itself. They take what is
-    missing from `fps`, and from the spec of the task or the `offered` one of the robot. `instruction` is a server's prompt.
+    missing from `fps`, and from the spec of the task or the `offered` one of the robot.
+    `instruction` is a server's prompt.
     """
     folder = Path(policy)
     if policy == "expert":

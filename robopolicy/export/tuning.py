@@ -95,7 +95,11 @@ class Tuner:
         allowed = {None: fp32 + bf16, "int8": [], "bf16": bf16, "fp32": fp32}
         options = [(plain.path, engine, 0) for engine in allowed[precision]]
         if quantize and precision in (None, "int8"):
-            quantizer, samples, path = self._quantizers[index], self._samples(index), plain.path.with_suffix(".int8.onnx")
+            quantizer, samples, path = (
+                self._quantizers[index],
+                self._samples(index),
+                plain.path.with_suffix(".int8.onnx"),
+            )
             quantizer.write(list(quantizer.layers), samples, path)
             fastest = min(fp32 + bf16, key=partial(cost, path))
 
@@ -123,7 +127,7 @@ class Tuner:
 
 
 def _least_sensitive(layers: list[str], excess_with: Callable[[list[str]], float], floor: float) -> list[str]:
-    """As many layers as can be quantized within the limit. `floor` is the excess with none. The last trial is of these."""
+    """The most layers that stay within the limit, which are the last ones tried. `floor` is the excess with none."""
     if floor > 1:
         return []
     blocks = [block.tolist() for block in np.array_split(np.array(layers), min(len(layers), _BLOCKS))]

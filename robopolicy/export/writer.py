@@ -35,7 +35,7 @@ class GraphChoice(msgspec.Struct):
 
 
 class Fidelity(msgspec.Struct):
-    """Errors are by action name, in robot units, over the executed steps of observations that were not calibrated on."""
+    """Errors are by action name, in robot units, over the executed steps of observations not calibrated on."""
 
     precision: Precision
     int8_share: float  # of the weights
@@ -75,7 +75,7 @@ def write_bundle(
         raise UserError("The policy gives actions that are not finite numbers, so it was not exported.")
 
     def errors(actions: Floats) -> Floats:
-        return np.abs(actions[:, :execute] - expected).mean(axis=1)  # type: ignore[no-any-return]
+        return np.abs(actions[:, :execute] - expected).mean(axis=1)
 
     def excess(actions: Floats) -> float:
         return (

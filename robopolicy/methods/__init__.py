@@ -1,4 +1,4 @@
-"""RL methods, one a file. Each file has a `Config` and a `robopolicy.policy.method.Method`; none is imported until used."""
+"""RL methods, one a file. Each has a `Config` and a `robopolicy.policy.method.Method`, and is imported when used."""
 
 from typing import NamedTuple
 

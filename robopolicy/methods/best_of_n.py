@@ -67,7 +67,9 @@ class BestOfNLearning(Method):
         logits, foreseen = outputs[..., 0], outputs[..., 1:]
         change = torch.asinh((after - before)[:, None, : policy.normalizer.state_size] / _SMALL_CHANGE)
         loss = nn.functional.binary_cross_entropy_with_logits(logits, target[:, None].expand_as(logits))
-        loss = loss + self.config.foresight * nn.functional.smooth_l1_loss(foreseen, change.expand_as(foreseen), beta=0.2)
+        loss = loss + self.config.foresight * nn.functional.smooth_l1_loss(
+            foreseen, change.expand_as(foreseen), beta=0.2
+        )
         self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * (1 - 0.9 * progress)
         self.optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]

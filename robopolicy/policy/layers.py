@@ -31,7 +31,7 @@ class Standardizer(nn.Module):
     def fit(self, samples: Tensor, floor: Tensor | float) -> None:
         """`floor` is the least scale: without it, noise on a value that never varied would become huge."""
         self.mean.copy_(samples.mean(0))
-        self.scale.copy_(samples.std(0, correction=0).clamp(min=floor))  # type: ignore[arg-type]
+        self.scale.copy_(samples.std(0, correction=0).clamp(min=floor))
 
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.scale).clamp(-10, 10)

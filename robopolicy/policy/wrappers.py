@@ -89,7 +89,9 @@ class BestOfN(Wrapper):
         self.register_buffer("frequencies", torch.tensor(_FREQUENCIES), persistent=False)
         state_size, targets = self.normalizer.state_size, (self.timing.execute + 1) // 2 * len(self.spec.action)
         inputs = self.input_size + targets + 2 * len(_FREQUENCIES) * (state_size + targets)
-        self.critics = nn.ModuleList(mlp(inputs, config.width, config.depth, 1 + state_size) for _ in range(config.critics))
+        self.critics = nn.ModuleList(
+            mlp(inputs, config.width, config.depth, 1 + state_size) for _ in range(config.critics)
+        )
 
     def propose(self, features: Tensor, noise: Tensor) -> Tensor:
         """Normalised chunks (B, N, H, A)."""

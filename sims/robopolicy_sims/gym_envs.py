@@ -98,7 +98,7 @@ class TaskEnv(gymnasium.Env[_Values, np.ndarray]):
         success = {"is_success": bool(info["is_success"][0])}
         return _first(observation), float(reward[0]), bool(terminated[0]), bool(truncated[0]), success
 
-    def render(self) -> Pixels:  # type: ignore[override]
+    def render(self) -> Pixels:
         return self._batch.render()[0]  # type: ignore[no-any-return]
 
 

@@ -86,8 +86,8 @@ class PushT:
         x, y, angle = (self._block[ids] - scene.goal_pose).T[..., None, None]
         placed = corners @ [1, 1j] * np.exp(1j * angle) + (x + 1j * y) * np.exp(-1j * scene.goal_pose[2])
         bars = shapely.polygons(np.stack([placed.real, placed.imag], axis=-1))
-        covered = sum(shapely.area(shapely.clip_by_rect(bars, *bar.min(axis=0), *bar.max(axis=0))) for bar in corners)
-        self._overlap[ids] = covered.sum(axis=1) / np.ptp(corners, axis=1).prod(axis=1).sum()
+        covered = [shapely.area(shapely.clip_by_rect(bars, *bar.min(axis=0), *bar.max(axis=0))) for bar in corners]
+        self._overlap[ids] = np.sum(covered, axis=(0, 2)) / np.ptp(corners, axis=1).prod(axis=1).sum()
 
     def _draw(self, ids: Ints, size: ImageSize) -> Pixels:
         """As the demonstrations were drawn: 96 pixels, and no marker for the action."""

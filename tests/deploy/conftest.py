@@ -151,7 +151,10 @@ class FakeCameras:
                     self.new_frame.notify_all()
 
     def _draw(self, number):
-        images = {"front": np.full((48, 64, 3), [200, 0, 0], np.uint8), "wrist": np.full((48, 64, 3), [0, 0, 200], np.uint8)}
+        images = {
+            "front": np.full((48, 64, 3), [200, 0, 0], np.uint8),
+            "wrist": np.full((48, 64, 3), [0, 0, 200], np.uint8),
+        }
         for image in images.values():
             image[:8, number % 64] = 255
         return images

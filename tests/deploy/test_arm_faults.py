@@ -43,7 +43,9 @@ class Loop:
 
     def faults(self, name, *phrases):
         """The fault is latched, and the arm comes to rest."""
-        tick = self.until(lambda tick: tick.state == "fault" and tick.at_rest and all(p in tick.fault.detail for p in phrases))
+        tick = self.until(
+            lambda tick: tick.state == "fault" and tick.at_rest and all(p in tick.fault.detail for p in phrases)
+        )
         assert tick.fault.name == name
         return tick
 

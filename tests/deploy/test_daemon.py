@@ -145,7 +145,10 @@ def test_policies_are_swapped_between_episodes_and_back(daemon, arm_flags, bench
     assert cli("ctl", "swap", new, "--socket", running.socket).refused("between episodes")
     assert cli("deploy", old, *arm_flags, "--socket", running.socket).refused("Another daemon")
     running.ctl("stop")
-    for bad, words in {"missing": "does not exist", served(scripted(units="range")): "units is range against degrees"}.items():
+    for bad, words in {
+        "missing": "does not exist",
+        served(scripted(units="range")): "units is range against degrees",
+    }.items():
         assert cli("ctl", "swap", bad, "--socket", running.socket).refused(words, f"still {old}")
     assert cli("ctl", "swap", new, "--socket", running.socket, "--json").json["policy"] == new
     first.seen.clear()
@@ -191,7 +194,12 @@ def test_the_page_shows_the_arm_and_stops_it_but_not_for_another_site(
     browser_page.goto(address)
     browser_page.get_by_text("running, torque on").wait_for()
     browser_page.locator("#cameras img[src]").nth(1).wait_for()
-    assert browser_page.locator("#cameras img").first.evaluate("image => image.decode().then(() => image.naturalWidth, () => 64)") == 64
+    assert (
+        browser_page.locator("#cameras img").first.evaluate(
+            "image => image.decode().then(() => image.naturalWidth, () => 64)"
+        )
+        == 64
+    )
     assert browser_page.locator("#joints figure").count() == 6
     assert browser_page.locator("#joints .measured").first.get_attribute("d").count("L") > 5
     browser_page.click("#stop")
@@ -245,7 +253,9 @@ def test_real_calibration_files_are_read_or_refused_with_what_to_run(shared_data
             (tmp_path / "notepad.json").write_text(path.read_text(), "utf-8-sig", newline="\r\n")
             assert read_calibration(path) == read_calibration(tmp_path / "notepad.json")
         else:
-            with pytest.raises(UserError, match=("old calibration format" if "old" in kind else "") + ".*lerobot-calibrate"):
+            with pytest.raises(
+                UserError, match=("old calibration format" if "old" in kind else "") + ".*lerobot-calibrate"
+            ):
                 read_calibration(path)
 
 
@@ -276,7 +286,9 @@ def test_any_other_lerobot_robot_runs_under_the_limits_given_for_it(cli, bench, 
     arms = {"left_arm_config": {"port": bench.path}, "right_arm_config": {"port": right.path}}
     limits = {name: {"low": -70, "high": 70, "speed": 60, "acceleration": 900} for name in names}
     limits[names[0]]["high"] = 15
-    write_json(tmp_path / "robot.yaml", {"config": {"id": "pair", "calibration_dir": str(tmp_path), **arms}, "limits": limits})
+    write_json(
+        tmp_path / "robot.yaml", {"config": {"id": "pair", "calibration_dir": str(tmp_path), **arms}, "limits": limits}
+    )
     words = ["deploy", served(policy), "--robot-config", tmp_path / "robot.yaml", "--no-record", "--robot"]
     assert cli(*words, "bi_so_folower").refused("Did you mean 'bi_so_follower'")
     assert cli(*words, "bi_so_follower", "--start", "--seconds", 2, "--json").json["fault"] is None

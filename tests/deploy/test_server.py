@@ -27,27 +27,45 @@ import json, sys, numpy as np
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 client = WebsocketClientPolicy("127.0.0.1", int(sys.argv[1]), api_key=sys.argv[2])
 image = np.full((224, 224, 3), 90, np.uint8)
-seen = {"observation/state": np.arange(6.0), "observation/image": image, "observation/wrist_image": image + 50, "prompt": ""}
+seen = {"observation/state": np.arange(6.0), "observation/image": image, "observation/wrist_image": image + 50}
+seen["prompt"] = ""
 print(json.dumps([np.__version__, client.infer(seen)["actions"].tolist()]))
 """
 
 
 def test_the_real_openpi_client_gets_the_bundles_actions(bundle_folder):
     words = [Path(sys.executable).with_name("robopolicy"), "serve", bundle_folder, "--port", "0"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=os.environ | {openpi.KEY_VARIABLE: KEY}) as server:
+    with subprocess.Popen(
+        words, stderr=subprocess.PIPE, text=True, env=os.environ | {openpi.KEY_VARIABLE: KEY}
+    ) as server:
         try:
             port = json.loads(server.stderr.readline())["address"].rpartition(":")[2]
             # It needs numpy 1, so it has an environment of its own. It forgets to ask for typing-extensions.
-            own = ["uv", "run", "--isolated", "--no-project", "--with", "openpi-client==0.1.2", "--with", "typing-extensions"]
-            client = subprocess.run([*own, "python", "-I", "-c", OPENPI_CLIENT, port, KEY], capture_output=True, text=True)
+            own = [
+                "uv",
+                "run",
+                "--isolated",
+                "--no-project",
+                "--with",
+                "openpi-client==0.1.2",
+                "--with",
+                "typing-extensions",
+            ]
+            client = subprocess.run(
+                [*own, "python", "-I", "-c", OPENPI_CLIENT, port, KEY], capture_output=True, text=True
+            )
             assert urllib.request.urlopen(f"http://127.0.0.1:{port}/healthz").read() == b"OK\n"
         finally:
             server.terminate()
     assert client.returncode == server.returncode == 0, client.stderr
     version, actions = json.loads(client.stdout)
-    images = {name: np.full((1, 1, 224, 224, 3), level, np.uint8) for name, level in {"front": 90, "wrist": 140}.items()}
+    images = {
+        name: np.full((1, 1, 224, 224, 3), level, np.uint8) for name, level in {"front": 90, "wrist": 140}.items()
+    }
     assert version.startswith("1.")
-    np.testing.assert_allclose(actions, robopolicy.load(bundle_folder).sample(Observation(np.arange(6.0)[None, None], images))[0, 0])
+    np.testing.assert_allclose(
+        actions, robopolicy.load(bundle_folder).sample(Observation(np.arange(6.0)[None, None], images))[0, 0]
+    )
 
 
 def test_a_served_policy_is_evaluated_exactly_as_it_is_here(served, bundle_folder):
@@ -85,7 +103,10 @@ def test_keys_and_loopback(served, scripted, cli, bundle_folder, monkeypatch):
         robopolicy.load(address)
     monkeypatch.setenv(openpi.KEY_VARIABLE, KEY)
     assert robopolicy.load(address).timing.horizon == 16
-    with pytest.raises(InvalidStatus, match="403"), connect(served(scripted()), origin="http://other.example", proxy=None):
+    with (
+        pytest.raises(InvalidStatus, match="403"),
+        connect(served(scripted()), origin="http://other.example", proxy=None),
+    ):
         pass
 
 
@@ -112,7 +133,9 @@ def array(**changes):
 )
 def test_a_bad_request_gets_one_line_and_the_server_goes_on(served, scripted, message, words):
     policy = scripted()
-    policy.script = lambda chunk: [lambda: chunk, lambda: 1 / 0, lambda: time.sleep(0.3)][int(policy.seen[-1].state.max())]()
+    policy.script = lambda chunk: [lambda: chunk, lambda: 1 / 0, lambda: time.sleep(0.3)][
+        int(policy.seen[-1].state.max())
+    ]()
     address = served(policy, deadline=0.2)
     with connect(address, proxy=None) as connection:
         connection.recv()

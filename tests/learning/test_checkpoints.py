@@ -13,8 +13,22 @@ from robopolicy.contracts import Observation
 from robopolicy.errors import UserError
 
 SMALL = {
-    "act": {"dim_model": 32, "dim_feedforward": 64, "n_heads": 2, "n_encoder_layers": 1, "chunk_size": 10, "n_action_steps": 6},
-    "diffusion": {"down_dims": (16, 32), "horizon": 8, "n_action_steps": 4, "num_train_timesteps": 20, "resize_shape": (48, 48), "crop_ratio": 0.9},
+    "act": {
+        "dim_model": 32,
+        "dim_feedforward": 64,
+        "n_heads": 2,
+        "n_encoder_layers": 1,
+        "chunk_size": 10,
+        "n_action_steps": 6,
+    },
+    "diffusion": {
+        "down_dims": (16, 32),
+        "horizon": 8,
+        "n_action_steps": 4,
+        "num_train_timesteps": 20,
+        "resize_shape": (48, 48),
+        "crop_ratio": 0.9,
+    },
 }
 TASK = "so101-pick-place"
 
@@ -43,7 +57,7 @@ def checkpoints(tmp_path_factory, demonstrations):
 
 def observation(history, roll=12.5):
     random = np.random.default_rng(0)
-    state = np.float32([0, -30, 30, 80, 0, 20] + random.normal(0, 5, (2, history, 6)))
+    state = np.float32(random.normal([0, -30, 30, 80, 0, 20], 5, (2, history, 6)))
     state[..., 4] = roll
     images = {name: random.integers(256, size=(2, history, 32, 32, 3), dtype=np.uint8) for name in ("wrist", "front")}
     return Observation(state, images, episode=np.arange(2), step=np.arange(2))
@@ -52,7 +66,10 @@ def observation(history, roll=12.5):
 def test_act_gives_lerobots_own_actions_and_a_constant_joint_does_not_explode(checkpoints):
     folder, policy, pre, post = checkpoints["act"]
     seen, ours = observation(1), robopolicy.load(folder.parents[2])
-    batch = {f"observation.images.{name}": torch.tensor(rgb[:, 0]).permute(0, 3, 1, 2) / 255 for name, rgb in seen.images.items()}
+    batch = {
+        f"observation.images.{name}": torch.tensor(rgb[:, 0]).permute(0, 3, 1, 2) / 255
+        for name, rgb in seen.images.items()
+    }
     expected = post(policy.predict_action_chunk(pre(batch | {"observation.state": torch.tensor(seen.state[:, 0])})))
     np.testing.assert_allclose(ours.sample(seen)[:, 0], expected, atol=1e-3)
     np.testing.assert_array_equal(ours.sample(observation(1, roll=12.588)), ours.sample(seen))
@@ -74,7 +91,9 @@ def test_a_diffusion_bundle_is_lerobots_ddim_in_fewer_steps(checkpoints, tmp_pat
     assert exported.sampler_error > 0 and (bundle.spec.units, bundle.spec.fps) == ("range", 15)
 
 
-def test_act_is_quantized_on_the_data_that_it_was_trained_on_and_takes_its_names(checkpoints, demonstrations, tmp_path, cli):
+def test_act_is_quantized_on_the_data_that_it_was_trained_on_and_takes_its_names(
+    checkpoints, demonstrations, tmp_path, cli
+):
     folder = shutil.copytree(checkpoints["act"][0], tmp_path / "act")
     assert cli("export", folder, "--out", tmp_path / "bundle", "--precision", "int8").refused("--data")
     (folder / "train_config.json").write_text(json.dumps({"dataset": {"repo_id": "a/b", "root": str(demonstrations)}}))
@@ -99,6 +118,10 @@ def test_a_missing_weight_or_statistic_is_named(checkpoints, tmp_path):
 
 
 def test_real_checkpoint_folders_that_cannot_run_say_why(shared_data, cli):
-    for name, words in {"act_bimanual": "no weights", "smolvla_base": "type 'smolvla'", "sac_2025_08": "type 'sac'"}.items():
+    for name, words in {
+        "act_bimanual": "no weights",
+        "smolvla_base": "type 'smolvla'",
+        "sac_2025_08": "type 'sac'",
+    }.items():
         folder = next((shared_data / "checkpoint_configs" / name).rglob("config.json")).parent
         assert cli("eval", folder, "--task", TASK).refused(words)

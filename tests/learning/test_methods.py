@@ -24,7 +24,7 @@ SPEC = Spec(state=("sign", "time"), action=("push",), fps=10, sim_state=("time",
 class Toy:
     """Three steps, and success if the last push is beyond 0.3 in the direction of the sign."""
 
-    CAMERAS, instruction, max_steps, action_limits = {}, "Push.", 3, np.array([[-2.0], [2.0]], np.float32)  # noqa: RUF012
+    CAMERAS, instruction, max_steps, action_limits = {}, "Push.", 3, np.array([[-2.0], [2.0]], np.float32)
 
     def __init__(self, num_envs, cameras, threads):
         self.spec, self.num_envs, self.state = SPEC, num_envs, np.zeros((num_envs, 2), np.float32)

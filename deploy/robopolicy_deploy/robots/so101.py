@@ -96,8 +96,8 @@ class So101:
         stored = {joint: JointCalibration(0, 0, *values) for joint, *values in zip(JOINTS, *registers, strict=True)}
         if found := differences(self._calibration, stored):
             raise UserError(
-                f"The calibration file differs from what the servos hold: {'; '.join(found)}. Give this arm's own file, "
-                "or run lerobot-calibrate."
+                f"The calibration file differs from what the servos hold: {'; '.join(found)}. Give this arm's own "
+                "file, or run lerobot-calibrate."
             )
         if any(self._get("Operating_Mode")) or any(phase & 0x10 for phase in self._get("Phase")):
             raise UserError(
@@ -148,8 +148,8 @@ class So101:
         beyond = np.maximum(low - self._ticks, self._ticks - high) / TICKS_PER_DEGREE
         if beyond.max() > _OUTSIDE_RANGE:
             raise UserError(
-                f"{JOINTS[beyond.argmax()]} is {beyond.max():.0f} degrees outside its calibrated range. Release the arm "
-                "and move it back by hand, or calibrate again."
+                f"{JOINTS[beyond.argmax()]} is {beyond.max():.0f} degrees outside its calibrated range. Release the "
+                "arm and move it back by hand, or calibrate again."
             )
 
     def arm(self) -> Floats:

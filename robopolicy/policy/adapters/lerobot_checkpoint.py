@@ -158,7 +158,7 @@ class Diffusion(Checkpoint):
             raise UserError(
                 f"--sampler-steps cannot exceed the {self.settings.num_train_timesteps} it was trained with."
             )
-        self.model.noise_scheduler = DDIMScheduler.from_config(self.model.noise_scheduler.config)  # type: ignore[no-untyped-call]
+        self.model.noise_scheduler = DDIMScheduler.from_config(self.model.noise_scheduler.config)
         self.model.num_inference_steps = steps
 
     def _predict(self, batch: dict[str, Tensor], observation: Observation, n: int) -> Tensor:

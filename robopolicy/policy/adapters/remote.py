@@ -23,7 +23,7 @@ _CONNECT_SECONDS, _REPLY_SECONDS = 5.0, 60.0  # The daemon has a much tighter de
 
 
 class RemotePolicy:
-    """A server that does not describe its policy gets all that is `offered`, and shows by its answer how long its chunks are."""
+    """A server that does not describe its policy gets all that is `offered`, and its answer sets the chunk length."""
 
     def __init__(self, address: str, offered: Spec | None, instruction: str) -> None:
         self._address, self._instruction, key = address, instruction, os.environ.get(openpi.KEY_VARIABLE)

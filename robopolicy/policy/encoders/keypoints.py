@@ -40,7 +40,7 @@ class _SmallCNN(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(
             nn.Conv2d(3, 32, 4, stride=4), nn.ReLU(inplace=True), nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(inplace=True)
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        ).to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         device = images.device.type

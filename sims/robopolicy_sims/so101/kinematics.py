@@ -19,11 +19,11 @@ _ROLL_AT_ZERO = 0.0487  # radians by which the jaws are turned out of the arm's 
 
 
 def to_radians(joints: Floats) -> Floats:
-    return joints * _RADIANS_PER_UNIT + _RADIANS_AT_ZERO  # type: ignore[no-any-return]
+    return joints * _RADIANS_PER_UNIT + _RADIANS_AT_ZERO
 
 
 def from_radians(angles: Floats) -> Floats:
-    return (angles - _RADIANS_AT_ZERO) / _RADIANS_PER_UNIT  # type: ignore[no-any-return]
+    return (angles - _RADIANS_AT_ZERO) / _RADIANS_PER_UNIT
 
 
 def jaw_heading(angles: Floats) -> Floats:
