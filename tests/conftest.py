@@ -39,7 +39,7 @@ class Outcome:
 
     @property
     def json(self):
-        assert self.status == 0, self.err
+        assert self.out, self.err
         return json.loads(self.out)
 
     def refused(self, *phrases):

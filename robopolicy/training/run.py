@@ -54,8 +54,11 @@ class Run:
         tensors = load_tensors(self._checkpoint)
         model.load_state_dict(with_prefix(tensors, "model."))
         moments: dict[int, dict[str, Tensor]] = {}
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         for key, value in with_prefix(tensors, "optimizer.").items():
             index, name = key.split(".")
+            if value.ndim:  # A fused optimizer pairs values by their place in memory, and files keep no layout.
+                value = torch.empty_like(weights[int(index)]).copy_(value)
             moments.setdefault(int(index), {})[name] = value
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         torch.set_rng_state(tensors["random.cpu"])

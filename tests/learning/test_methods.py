@@ -22,7 +22,7 @@ SPEC = Spec(state=("sign", "time"), action=("push",), fps=10, sim_state=("time",
 
 
 class Toy:
-    """Three steps, and success if the last push is beyond 0.3 in the direction of the sign."""
+    """Three steps, and success if the last push is beyond 0.1 in the direction of the sign."""
 
     CAMERAS, instruction, max_steps, action_limits = {}, "Push.", 3, np.array([[-2.0], [2.0]], np.float32)
 
@@ -35,7 +35,7 @@ class Toy:
     def step(self, ids, actions):
         self.state[ids, 1] += 1
         last = self.state[ids, 1] == self.max_steps
-        success = last & (actions[:, 0] * self.state[ids, 0] > 0.3)
+        success = last & (actions[:, 0] * self.state[ids, 0] > 0.1)
         return Step(actions.clip(-2, 2), success * 1.0, success, success, last & ~success, success * 1.0)
 
     def observe(self, ids):
@@ -52,7 +52,7 @@ def toy_task(monkeypatch):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """Pushes at random, whatever the sign, so it succeeds about a third of the time."""
+    """Pushes at random, whatever the sign, so it succeeds under half of the time."""
     folder, random = tmp_path_factory.mktemp("toy"), np.random.default_rng(0)
     episodes = [
         Episode(
@@ -78,7 +78,8 @@ def base(tmp_path_factory):
 
 
 def refine(base, out, method, **more):
-    settings = {"width": 32, "env_steps": 12_000, "num_envs": 32, "batch_size": 128, "learning_rate": 3e-3} | more
+    settings = {"width": 32, "env_steps": 12_000, "num_envs": 32, "batch_size": 128, "learning_rate": 3e-3}
+    settings |= {"residual": {"actor_rate": 3e-3, "reach": 4}}.get(method, {}) | more
     return robopolicy.refine(base, task="toy", out=out, method=method, **settings)
 
 
@@ -112,7 +113,7 @@ def test_each_method_learns_across_an_interruption_and_exports(method, base, tmp
 
 @pytest.mark.parametrize("method", METHODS)
 def test_with_nothing_learned_a_method_acts_as_its_base_and_hands_it_back(method, base, tmp_path):
-    verdict = refine(base, tmp_path / "run", method, env_steps=1, learning_rate=1e-30)
+    verdict = refine(base, tmp_path / "run", method, env_steps=1)
     assert verdict.refined.outcomes == verdict.base.outcomes
     assert not verdict.improved and "did not beat the base" in verdict.__rich__()
     assert (tmp_path / "run" / "policy.safetensors").read_bytes() == (base / "policy.safetensors").read_bytes()

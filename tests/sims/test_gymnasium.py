@@ -24,7 +24,7 @@ def test_the_vector_environment_shows_the_last_observation_and_restarts_on_the_n
     np.testing.assert_allclose(last["state"], away, atol=0.5)
     fresh, _, _, truncated, _ = envs.step(away)
     assert not truncated.any() and fresh in envs.observation_space
-    assert np.abs(fresh["state"] - away).min() > 1
+    assert np.abs(fresh["state"] - away).max(axis=1).min() > 4
 
 
 def test_pusht_is_gym_pusht_step_for_step():

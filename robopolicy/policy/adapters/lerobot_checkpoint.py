@@ -186,8 +186,8 @@ class Diffusion(Checkpoint):
             return self._features(state, [*self._unit_images(*images).values()]), torch.zeros(1, dtype=torch.int32)
 
         def denoise(features: Tensor, point: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-            (kept, added), (next_kept, next_added) = levels[step][0].unbind(), levels[step + 1][0].unbind()
-            output = self.model.unet(point, times[step], global_cond=features)
+            (kept, added), (next_kept, next_added) = (levels.index_select(0, at)[0].unbind() for at in (step, step + 1))
+            output = self.model.unet(point, times.index_select(0, step), global_cond=features)
             if self.settings.prediction_type == "epsilon":
                 clean, noise = (point - added * output) / kept, output
             else:
