@@ -34,13 +34,15 @@ class Observation:
     sim_state: Floats | None = None  # (B, P), now; only a simulator has it
     episode: Ints | None = None  # (B,), the episode's seed
     step: Ints | None = None  # (B,), control steps taken so far
+    instruction: np.ndarray | None = None  # (B,) of text, where it differs between episodes
 
     def __len__(self) -> int:
         return len(self.state)
 
     def __getitem__(self, rows: Ints | Bools | slice) -> Self:
         images = {camera: frames[rows] for camera, frames in self.images.items()}
-        optional = (None if values is None else values[rows] for values in (self.sim_state, self.episode, self.step))
+        given = (self.sim_state, self.episode, self.step, self.instruction)
+        optional = (None if values is None else values[rows] for values in given)
         return type(self)(self.state[rows], images, *optional)  # type: ignore[arg-type]
 
     @classmethod
@@ -59,7 +61,7 @@ class Observation:
             return None if arrays[0] is None else np.concatenate(arrays)
 
         images = {camera: np.concatenate([part.images[camera] for part in parts]) for camera in parts[0].images}
-        return cls(joined("state"), images, joined("sim_state"), joined("episode"), joined("step"))
+        return cls(joined("state"), images, *map(joined, ("sim_state", "episode", "step", "instruction")))
 
     def prepared_for(self, spec: Spec, timing: Timing) -> Self:
         """Only the cameras that a policy uses, at its size. Raises if this is not an observation it can take."""
@@ -97,11 +99,12 @@ class Step:
     """What one control step did, for each environment that took it."""
 
     action: Floats  # (B, A), as executed: within the joint limits
-    reward: Floats  # (B,), 1 on success and otherwise 0
+    reward: Floats  # (B,), 1 on success; otherwise 0, or a little where the reward is dense
     success: Bools
     terminated: Bools  # a true ending: no reward can follow
     truncated: Bools  # cut short, by the time limit or a diverged simulation
     score: Floats  # (B,), the task's own measure of how close it is, from 0 to 1
+    diverged: Bools
 
 
 class Task(Protocol):

@@ -20,10 +20,15 @@ class History:
         self._frames = Observation.blank(spec, timing, num_envs)
         self._sim_state: Floats | None = None
         self._episode = np.zeros(num_envs, np.int64)
+        self._instruction: np.ndarray | None = None
 
     def start(self, ids: Ints, seeds: Ints, frame: Observation) -> None:
         """Begin episodes, with the history full of their first frame."""
         self._episode[ids] = seeds
+        if frame.instruction is not None:
+            if self._instruction is None:
+                self._instruction = np.full(len(self._episode), "", object)
+            self._instruction[ids] = frame.instruction
         for _ in range(self._length):
             self.record(ids, frame)
 
@@ -39,7 +44,8 @@ class History:
 
     def observation(self, ids: Ints, steps: Ints) -> Observation:
         """A copy of what the policy should see now. `steps` has an entry for every environment."""
-        return Observation(self._frames.state, self._frames.images, self._sim_state, self._episode, steps)[ids]
+        frames = self._frames
+        return Observation(frames.state, frames.images, self._sim_state, self._episode, steps, self._instruction)[ids]
 
 
 class ActionQueue:

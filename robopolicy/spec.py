@@ -7,6 +7,7 @@ import msgspec
 from robopolicy.errors import UserError
 
 Units = Literal["degrees", "range", "radians", "pixels"]
+Renderer = Literal["raycast", "opengl"]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 ImageSize = tuple[Positive, Positive]
 """Height and width, in pixels."""
@@ -23,6 +24,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
         action_mode: whether an action is a target, or a change from the present state.
         cameras: RGB image size by camera name.
         resize: how an image of another size is fitted; see `robopolicy.images`.
+        renderer: what drew the images, if they are simulated. It is recorded, but need not match.
         sim_state: names of values that only a simulator knows. A policy that lists any cannot run on an arm.
     """
 
@@ -33,6 +35,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     action_mode: Literal["absolute", "relative"] | None = None
     cameras: dict[str, ImageSize] = {}
     resize: Literal["stretch"] = "stretch"
+    renderer: Renderer | None = None
     sim_state: tuple[str, ...] = ()
 
 

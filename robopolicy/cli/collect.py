@@ -91,4 +91,5 @@ def _episode(recording: Recording, instruction: str) -> Episode:
         for name in ("action", "reward", "success", "terminated", "truncated")
     }
     images = {camera: pixels[:, 0] for camera, pixels in frames.images.items()}
+    instruction = instruction if frames.instruction is None else frames.instruction[0]
     return Episode(state=frames.state[:, 0], images=images, sim_state=frames.sim_state, task=instruction, **steps)  # type: ignore[arg-type]

@@ -42,7 +42,12 @@ class Evaluation(msgspec.Struct):
             f"{pair.only_second}: p = {pair.p_value:.2g}"
             for pair in self.comparisons
         )
-        return Group(table, *pairs)
+        blown_up = (
+            f"The simulation diverged in {result.diverged} episodes of {result.name}, which count as failures."
+            for result in self.policies
+            if result.diverged
+        )
+        return Group(table, *pairs, *blown_up)
 
 
 def evaluate(

@@ -19,7 +19,7 @@ from robopolicy.seeds import require_seed
 from robopolicy.spec import require_match
 from robopolicy.training import refinement
 from robopolicy.training.run import open_run, require_startable
-from robopolicy_sims import TASKS, make_task
+from robopolicy_sims import find_task, make_task
 
 
 class Refined(refinement.Verdict):
@@ -75,7 +75,7 @@ def refine(
     """
     require_positive(minutes=minutes, check_episodes=check_episodes)
     require_seed(seed)
-    suited = look_up("task", task, TASKS).method
+    suited = find_task(task)[0].method
     method_class, schema = _classes(method or suited)
     config = decode(schema, settings)
     require_startable(Path(out), resume)

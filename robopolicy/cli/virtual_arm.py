@@ -15,8 +15,8 @@ from robopolicy.files import write_json
 from robopolicy.seeds import require_seed
 from robopolicy_deploy.journal import log
 from robopolicy_sims import make_task
-from robopolicy_sims.so101.pick_place import PickPlace
 from robopolicy_sims.so101.streams import streaming
+from robopolicy_sims.so101.task import So101Task
 from robopolicy_sims.so101.virtual_arm import REST, VirtualArm
 
 
@@ -39,8 +39,8 @@ def virtual_arm(task: str, /, *, image_size: int = 256, seconds: float | None = 
     require_positive(image_size=image_size, seconds=seconds)
     require_seed(seed)
     simulation = make_task(task, 1, dict.fromkeys(make_task(task, 1).spec.cameras, (image_size, image_size)))
-    if not isinstance(simulation, PickPlace):
-        raise UserError(f"The task '{task}' has no SO-101. Try so101-pick-place.")
+    if not isinstance(simulation, So101Task) or simulation.stands:
+        raise UserError(f"The task '{task}' is not one of ours for a single SO-101. Try so101-pick-place.")
     result, stop = Rehearsed([]), threading.Event()
 
     def judged(success: bool) -> None:

@@ -23,6 +23,7 @@ class Result(msgspec.Struct):
     outcomes: list[bool]  # in the order of the starts
     mean_best_score: float
     mean_seconds: float | None  # of the episodes that succeeded
+    diverged: int = 0  # episodes whose simulation blew up; they count as failures
 
     @property
     def rate(self) -> float:
@@ -63,6 +64,7 @@ def measure(
         outcomes=[outcome.success for outcome in outcomes],
         mean_best_score=fmean(outcome.best_score for outcome in outcomes),
         mean_seconds=fmean(seconds) if seconds else None,
+        diverged=sum(outcome.diverged for outcome in outcomes),
     )
 
 

@@ -34,6 +34,7 @@ class Played:
     terminated: Bools
     truncated: Bools
     best_score: Floats
+    diverged: Bools
 
     @property
     def ended(self) -> Bools:
@@ -46,6 +47,7 @@ class Outcome:
     success: bool
     steps: int
     best_score: float
+    diverged: bool
 
 
 class Player:
@@ -81,6 +83,7 @@ class Player:
             terminated=np.zeros(count, bool),
             truncated=np.zeros(count, bool),
             best_score=np.zeros(count),
+            diverged=np.zeros(count, bool),
         )
         self._queue.submit(ids, chunks)
         rows = all_ids(count)
@@ -93,6 +96,7 @@ class Player:
             played.success[rows] = step.success
             played.terminated[rows] = step.terminated
             played.truncated[rows] = step.truncated
+            played.diverged[rows] = step.diverged
             played.best_score[rows] = np.maximum(played.best_score[rows], step.score)
             if timing.history > 1:
                 self._history.record(live, self._task.observe(live))
@@ -122,6 +126,7 @@ def run_episodes(task: Task, policy: Policy, seeds: Ints, watcher: Watcher | Non
         played = player.play(ids, policy.sample(player.observation(ids))[:, 0])
         steps[ids] += played.steps
         best_score[ids] = np.maximum(best_score[ids], played.best_score)
-        for env, success in zip(ids[played.ended], played.success[played.ended], strict=True):
+        for row in np.flatnonzero(played.ended):
+            env, success, diverged = ids[row], bool(played.success[row]), bool(played.diverged[row])
             running[env] = False
-            yield Outcome(int(seed[env]), bool(success), int(steps[env]), float(best_score[env]))
+            yield Outcome(int(seed[env]), success, int(steps[env]), float(best_score[env]), diverged)

@@ -17,6 +17,7 @@ class Collector:
     def __init__(self, task: Task, method: Method, seed: int, episodes: int = 0, env_steps: int = 0) -> None:
         """`episodes` and `env_steps` are the counts so far, for a resumed run."""
         self.episodes, self.env_steps = episodes, env_steps
+        self.diverged = 0  # episodes, since it was made
         self.recent_successes: deque[bool] = deque(maxlen=500)
         self._method, self._seed = method, seed
         self._player, self._ids = Player(task, method.policy), all_ids(task.num_envs)
@@ -27,6 +28,7 @@ class Collector:
         policy, gamma, count = self._method.policy, self._method.config.gamma, len(self._ids)
         played = self._player.play(self._ids, self._chunks.cpu().numpy())
         self.env_steps += int(played.steps.sum())
+        self.diverged += int(played.diverged.sum())
         self.recent_successes.extend(played.success[played.ended])
 
         # One batch holds every next observation, which is the true last one where an episode ended, and after those

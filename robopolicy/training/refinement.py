@@ -90,7 +90,7 @@ def refine(
                 and collector.recent_successes
             ):
                 exploring = fmean(collector.recent_successes)
-                log({"exploring_success": exploring, **metrics})
+                log({"exploring_success": exploring, "diverged": collector.diverged, **metrics})
                 advance(spent(), f"{collector.env_steps:,} steps, best {best_success:.0%}, exploring {exploring:.0%}")
                 last_log = time.monotonic()
             if time.monotonic() - last_checkpoint > CHECKPOINT_SECONDS:

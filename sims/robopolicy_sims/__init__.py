@@ -2,9 +2,9 @@
 
 import gymnasium
 
-from robopolicy_sims.tasks import TASKS, make_expert, make_task
+from robopolicy_sims.tasks import TASKS, find_task, make_expert, make_task
 
-__all__ = ["TASKS", "make_expert", "make_task"]
+__all__ = ["TASKS", "find_task", "make_expert", "make_task"]
 
 for _name in TASKS:
     gymnasium.register(

@@ -11,14 +11,19 @@ from gymnasium.vector.utils import batch_space
 
 from robopolicy.arrays import Pixels
 from robopolicy.contracts import all_ids
+from robopolicy.errors import UserError
 from robopolicy.spec import ImageSize
+from robopolicy_sims.arm_task import ArmTask
 from robopolicy_sims.tasks import make_task
 
 type _Values = dict[str, Any]
 
 
 class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
-    """Observations hold `state`, `sim_state` and `images.<camera>`. An ended episode restarts on the next step."""
+    """Observations hold `state`, `sim_state`, `images.<camera>` and, with `depth`, `depth.<camera>` in metres.
+
+    An ended episode restarts on the next step. `info["instruction"]` is given where it varies between episodes.
+    """
 
     def __init__(
         self,
@@ -27,8 +32,13 @@ class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
         cameras: Mapping[str, ImageSize] | Iterable[str] | None = None,
         render_mode: str | None = None,
         threads: int = 0,
+        depth: bool = False,
+        **settings: Any,
     ) -> None:
-        self.task = make_task(task, num_envs, cameras, threads)
+        self.task = make_task(task, num_envs, cameras, threads, **settings)
+        if depth and not isinstance(self.task, ArmTask):
+            raise UserError(f"The task '{task}' has no depth images.")
+        self._depths = self.task.spec.cameras if depth else {}
         self.num_envs, self.render_mode = num_envs, render_mode
         spec = self.task.spec
         self.metadata = {
@@ -39,6 +49,7 @@ class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
         self.single_observation_space = spaces.Dict(
             {name: spaces.Box(-np.inf, np.inf, (len(getattr(spec, name)),)) for name in ("state", "sim_state")}
             | {f"images.{name}": spaces.Box(0, 255, (*size, 3), np.uint8) for name, size in spec.cameras.items()}
+            | {f"depth.{name}": spaces.Box(0, np.inf, size) for name, size in self._depths.items()}
         )
         self.single_action_space = spaces.Box(*self.task.action_limits)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -50,7 +61,7 @@ class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
         self._ended[:] = True
         self._restart()
         self._ended[:] = False
-        return self._observe(), {}
+        return self._observe()
 
     def step(self, actions: np.ndarray) -> tuple[_Values, np.ndarray, np.ndarray, np.ndarray, _Values]:
         running = ~self._ended
@@ -61,7 +72,8 @@ class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
             terminated[running], truncated[running] = step.terminated, step.truncated
         self._restart()
         self._ended = terminated | truncated
-        return self._observe(), reward, terminated, truncated, {"is_success": success, "_is_success": running}
+        observation, info = self._observe()
+        return observation, reward, terminated, truncated, info | {"is_success": success, "_is_success": running}
 
     def render(self) -> tuple[Any, ...]:
         return tuple(self.task.render(self._ids))
@@ -71,10 +83,15 @@ class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
             # Below every range in `robopolicy.seeds`, so that training here never meets a reported start.
             self.task.reset(self._ids[self._ended], self.np_random.integers(2**60, size=self._ended.sum()))
 
-    def _observe(self) -> _Values:
+    def _observe(self) -> tuple[_Values, _Values]:
         frame = self.task.observe(self._ids)
         images = {f"images.{name}": pixels[:, 0] for name, pixels in frame.images.items()}
-        return {"state": frame.state[:, 0], "sim_state": frame.sim_state, **images}
+        if isinstance(self.task, ArmTask):
+            images |= {
+                f"depth.{name}": self.task.world.depth(name, size, self._ids) for name, size in self._depths.items()
+            }
+        info = {} if frame.instruction is None else {"instruction": frame.instruction}
+        return {"state": frame.state[:, 0], "sim_state": frame.sim_state, **images}, info
 
 
 class TaskEnv(gymnasium.Env[_Values, np.ndarray]):
@@ -91,16 +108,17 @@ class TaskEnv(gymnasium.Env[_Values, np.ndarray]):
 
     def reset(self, *, seed: int | None = None, options: _Values | None = None) -> tuple[_Values, _Values]:
         super().reset(seed=seed)
-        return _first(self._batch.reset(seed=seed)[0]), {}
+        observation, info = self._batch.reset(seed=seed)
+        return _first(observation), _first(info)
 
     def step(self, action: np.ndarray) -> tuple[_Values, float, bool, bool, _Values]:
         observation, reward, terminated, truncated, info = self._batch.step(np.asarray(action)[None])
-        success = {"is_success": bool(info["is_success"][0])}
-        return _first(observation), float(reward[0]), bool(terminated[0]), bool(truncated[0]), success
+        info = _first(info) | {"is_success": bool(info["is_success"][0])}
+        return _first(observation), float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Pixels:
         return self._batch.render()[0]  # type: ignore[no-any-return]
 
 
 def _first(batch: _Values) -> _Values:
-    return {name: values[0] for name, values in batch.items()}
+    return {name: values[0] for name, values in batch.items() if not name.startswith("_")}

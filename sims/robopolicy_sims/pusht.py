@@ -1,7 +1,7 @@
 """PushT, on gym-pusht's own scenes and starts. Its steps and scores are repeated here for a whole batch at once."""
 
 import os
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -10,26 +10,27 @@ from robopolicy.contracts import Observation, Step
 from robopolicy.errors import import_extra
 from robopolicy.images import resize
 from robopolicy.spec import ImageSize, Spec
+from robopolicy_sims.request import Request
 
 
 class PushT:
     """The score is gym-pusht's reward: the overlap with the goal over the 95% that counts as success, at most 1."""
 
-    CAMERAS: ClassVar = {"img": (96, 96)}  # named as in the published demonstrations
     instruction = "Push the T onto the green outline."
     max_steps = 300
 
-    def __init__(self, num_envs: int, cameras: dict[str, ImageSize], threads: int) -> None:
+    def __init__(self, request: Request) -> None:
+        request.require_no_settings()
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # pygame would greet on standard output
         environment = import_extra("gym_pusht.envs", "pusht").PushTEnv
-        self.num_envs = num_envs
+        self.num_envs = num_envs = request.num_envs
         self.spec = Spec(
             state=("pusher.x", "pusher.y", "block.x", "block.y", "block.angle"),  # the angle is in radians
             action=("pusher.x", "pusher.y"),
             fps=10,
             units="pixels",
             action_mode="absolute",
-            cameras=cameras,
+            cameras=request.cameras_from({"img": (96, 96)}),  # named as in the published demonstrations
             sim_state=("pusher.vx", "pusher.vy"),
         )
         self.action_limits: Floats = np.array([[0, 0], [512, 512]], np.float32)
@@ -65,7 +66,7 @@ class PushT:
         success = self._overlap[ids] > rules.success_threshold
         score = np.minimum(self._overlap[ids] / rules.success_threshold, 1)
         truncated = ~success & (self._steps[ids] >= self.max_steps)
-        return Step(actions, success.astype(np.float32), success, terminated=success, truncated=truncated, score=score)
+        return Step(actions, success.astype(np.float32), success, success, truncated, score, np.zeros_like(success))
 
     def observe(self, ids: Ints) -> Observation:
         images = {name: self._draw(ids, size)[:, None] for name, size in self.spec.cameras.items()}

@@ -1,4 +1,4 @@
-"""Cameras without OpenGL: casts rays at boxes and cylinders, for a batch of simulations at once.
+"""Cameras without OpenGL: casts rays at boxes, cylinders and spheres, for a batch of simulations at once.
 
 Each shape is tested only against the pixels inside its projected bounds, in loops without branches that compile to
 vector instructions. Every pixel averages 2 x 2 rays, so an object's position shows to a fraction of a pixel.
@@ -12,11 +12,14 @@ import numpy as np
 from mujoco.batch import Batch
 from numba import njit
 
-from robopolicy.arrays import Ints, Pixels
+from robopolicy.arrays import Floats, Ints, Pixels
+from robopolicy.errors import UserError
 from robopolicy.spec import ImageSize
+from robopolicy_sims.looks import FAR, Looks
 
-_LIGHT = np.array([0.36, -0.24, 0.9], np.float32)  # unit vector towards the light
-_SKY = np.array([0.8, 0.84, 0.9], np.float32)
+_KINDS = _PLANE, _BOX, _CYLINDER, _SPHERE = tuple(
+    int(getattr(mujoco.mjtGeom, f"mjGEOM_{kind}")) for kind in ("PLANE", "BOX", "CYLINDER", "SPHERE")
+)
 _PLANE_HALF_DEPTH = 0.01  # metres; a plane is drawn as a slab under its surface
 _NEAR = 1e-3  # metres
 _FRAMES_PER_THREAD = 8  # below this, handing work to a thread costs more than it saves
@@ -26,39 +29,44 @@ _compile = njit(cache=True, nogil=True, fastmath={"contract", "arcp", "nnan", "n
 
 
 class RayCaster:
-    def __init__(self, model: mujoco.MjModel, batch: Batch) -> None:
-        kinds = mujoco.mjtGeom
-        if not np.isin(model.geom_type, [kinds.mjGEOM_BOX, kinds.mjGEOM_CYLINDER, kinds.mjGEOM_PLANE]).all():
-            raise ValueError("The ray caster draws only boxes, cylinders and planes.")
-        self._model, self._threads = model, batch.nthread
-        self._poses = [batch.bind(name) for name in ("cam_xpos", "cam_xmat", "geom_xpos", "geom_xmat")]
-        self._is_cylinder = model.geom_type == kinds.mjGEOM_CYLINDER
-        is_plane = model.geom_type == kinds.mjGEOM_PLANE
-        self._half_sizes = np.where(self._is_cylinder[:, None], model.geom_size[:, [0, 0, 1]], model.geom_size)
-        self._half_sizes[is_plane, 2] = _PLANE_HALF_DEPTH
-        self._sink = np.where(is_plane, _PLANE_HALF_DEPTH, 0.0)
+    def __init__(self, batch: Batch, looks: Looks) -> None:
+        model, self._threads, self._looks = batch.model, batch.nthread, looks
+        self._model, kinds = model, model.geom_type
+        seen = np.flatnonzero((model.geom_group < 3) & (model.geom_rgba[:, 3] > 0))  # as in MuJoCo's own renderer
+        if not np.isin(kinds[seen], _KINDS).all():
+            raise UserError("This scene has meshes or capsules, which rays are not cast at. Set renderer=opengl.")
+        poses = [batch.bind(name) for name in ("cam_xpos", "cam_xmat", "geom_xpos", "geom_xmat")]
+        half_sizes = model.geom_size.copy()
+        for kind, sizes in ((_CYLINDER, [0, 0, 1]), (_SPHERE, [0, 0, 0])):
+            half_sizes[kinds == kind] = half_sizes[kinds == kind][:, sizes]
+        half_sizes[kinds == _PLANE, 2] = _PLANE_HALF_DEPTH
+        self._scene = (*poses, seen, kinds.copy(), np.where(half_sizes, half_sizes, FAR))
 
     def render(self, camera: str, size: ImageSize, ids: Ints) -> Pixels:
-        """(B, height, width, 3) from the model's camera of that name, at the poses that the batch last computed."""
+        return self._cast(camera, size, ids, with_depth=False)[0]
+
+    def depth(self, camera: str, size: ImageSize, ids: Ints) -> Floats:
+        return self._cast(camera, size, ids, with_depth=True)[1]
+
+    def _cast(self, camera: str, size: ImageSize, ids: Ints, with_depth: bool) -> tuple[Pixels, Floats]:
         view = self._model.camera(camera)
         images = np.empty((len(ids), *size, 3), np.uint8)
-        scene = (*self._poses, self._half_sizes, self._sink, self._is_cylinder, self._model.geom_rgba)
+        depths = np.empty((len(ids), size[0] * with_depth, size[1]), np.float32)
         half_height = np.tan(np.radians(view.fovy[0]) / 2)
         shares = max(1, min(self._threads, len(ids) // _FRAMES_PER_THREAD))
-        jobs = [
-            (out, envs, view.id, half_height, *scene)
-            for out, envs in zip(np.array_split(images, shares), np.array_split(ids, shares), strict=True)
-        ]
+        parts = zip(*(np.array_split(values, shares) for values in (images, depths, ids)), strict=True)
+        jobs = [(*part, view.id, half_height, *self._scene, self._looks) for part in parts]
         others = [_threads.submit(_render, *job) for job in jobs[1:]]
         _render(*jobs[0])
         for other in others:
             other.result()
-        return images
+        return images, depths
 
 
 @_compile  # type: ignore[untyped-decorator]
 def _render(
     images: Pixels,
+    depths: Floats,
     ids: Ints,
     camera: int,
     half_height: float,
@@ -66,10 +74,10 @@ def _render(
     cam_xmat: np.ndarray,
     geom_xpos: np.ndarray,
     geom_xmat: np.ndarray,
+    geoms: Ints,
+    kinds: Ints,
     half_sizes: np.ndarray,
-    sink: np.ndarray,
-    is_cylinder: np.ndarray,
-    rgba: np.ndarray,
+    looks: Looks,
 ) -> None:
     rows, columns = 2 * images.shape[1], 2 * images.shape[2]
     pitch = 2 * half_height / rows  # between rays, on the image plane at distance 1
@@ -77,20 +85,22 @@ def _render(
     axes, origin, half = np.empty((3, 3), np.float32), np.empty(3, np.float32), np.empty(3, np.float32)
     shades = np.empty(3, np.uint32)
     for frame, env in enumerate(ids):
-        depth[:], colour[:] = np.float32(1e9), _pack(_SKY, 1.0)
-        eye, eye_axes = cam_xpos[env, camera], cam_xmat[env, camera]
-        for geom in range(len(half_sizes)):
-            rotation = geom_xmat[env, geom]
+        depth[:], colour[:] = np.float32(FAR), _pack(looks.sky[env], 1.0)
+        eye, eye_axes, checks = cam_xpos[env, camera], cam_xmat[env, camera], looks.checks[env]
+        for geom in geoms:
+            rotation, kind, paint = geom_xmat[env, geom], kinds[geom], looks.colours[env, geom]
             for i in range(3):  # Everything is put in the shape's frame: axes[i, j] is camera axis j along its axis i.
-                half[i], origin[i], towards_light = half_sizes[geom, i], sink[geom] * (i == 2), 0.0
+                half[i], origin[i], lit = half_sizes[geom, i], _PLANE_HALF_DEPTH * (kind == _PLANE and i == 2), 0.0
                 axes[i] = 0
                 for k in range(3):
                     origin[i] += rotation[3 * k + i] * (eye[k] - geom_xpos[env, geom, k])
-                    towards_light += rotation[3 * k + i] * _LIGHT[k]
+                    lit += rotation[3 * k + i] * looks.light[env, k]
                     for j in range(3):
                         axes[i, j] += rotation[3 * k + i] * eye_axes[3 * k + j]
                 # Of the two faces across an axis, only the one on the camera's side can be seen.
-                shades[i] = _pack(rgba[geom], 0.7 + 0.3 * towards_light * np.sign(origin[i]))
+                brightness = looks.ambient[env] + lit * np.sign(origin[i])
+                shades[i] = _pack(paint, brightness)
+            dark = _pack(paint, brightness * (1 - checks[2]))
             top, bottom, left, right = _bounds(axes, origin, half, pitch, rows, columns)
             for row in range(top, bottom):
                 u, v = (left + 0.5 - columns / 2) * pitch, (rows / 2 - row - 0.5) * pitch
@@ -100,11 +110,19 @@ def _render(
                     np.float32(axes[1, 0] * pitch),
                     np.float32(axes[2, 0] * pitch),
                 )
-                if is_cylinder[geom]:
-                    _cast_cylinder(depth[row, left:right], colour[row, left:right], first, stride, origin, half, shades)
+                distances, colours = depth[row, left:right], colour[row, left:right]
+                if kind == _CYLINDER:
+                    _cast_cylinder(distances, colours, first, stride, origin, half, shades)
+                elif kind == _SPHERE:
+                    _cast_sphere(distances, colours, first, stride, origin, half[0], shades[2])
                 else:
-                    _cast_box(depth[row, left:right], colour[row, left:right], first, stride, origin, half, shades)
+                    _cast_box(distances, colours, first, stride, origin, half, shades)
+                if kind == _PLANE and checks[2] > 0:
+                    _draw_checks(distances, colours, first, stride, origin, checks, shades[2], dark)
         _average(colour, images[frame])
+        for row in range(depths.shape[1]):  # The nearest of the four: their mean could lie on no surface.
+            upper, lower = depth[2 * row], depth[2 * row + 1]
+            depths[frame, row] = np.minimum(np.minimum(upper[::2], upper[1::2]), np.minimum(lower[::2], lower[1::2]))
 
 
 type Vector = tuple[np.float32, np.float32, np.float32]
@@ -113,7 +131,8 @@ type Vector = tuple[np.float32, np.float32, np.float32]
 @_compile  # type: ignore[untyped-decorator]
 def _pack(rgb: np.ndarray, brightness: float) -> np.uint32:
     """Ten bits a channel, so that four colours can be summed as plain integers."""
-    red, green, blue = int(255 * rgb[0] * brightness), int(255 * rgb[1] * brightness), int(255 * rgb[2] * brightness)
+    scale = 255 * min(max(brightness, 0.0), 1.0)
+    red, green, blue = int(rgb[0] * scale), int(rgb[1] * scale), int(rgb[2] * scale)
     return np.uint32(red | green << 10 | blue << 20)
 
 
@@ -203,6 +222,40 @@ def _cast_cylinder(
         near, shade = (near_side, shade_side) if near_side > near_cap else (near_cap, shade_cap)
         hit = (discriminant > 0) & (near > 0) & (near < depth[ray]) & (near <= far_side) & (near <= far_cap)
         depth[ray], colour[ray] = (near, shade) if hit else (depth[ray], colour[ray])
+
+
+@_compile  # type: ignore[untyped-decorator]
+def _cast_sphere(
+    depth: np.ndarray, colour: np.ndarray, first: Vector, stride: Vector, origin: np.ndarray, radius: float, shade: int
+) -> None:
+    ox, oy, oz = origin
+    for ray in range(len(depth)):
+        dx, dy, dz = first[0] + ray * stride[0], first[1] + ray * stride[1], first[2] + ray * stride[2]
+        a, b = dx * dx + dy * dy + dz * dz, ox * dx + oy * dy + oz * dz
+        discriminant = b * b - a * (ox * ox + oy * oy + oz * oz - radius * radius)
+        near = (-b - np.sqrt(abs(discriminant))) / a
+        if discriminant > 0 and 0 < near < depth[ray]:
+            depth[ray], colour[ray] = near, shade
+
+
+@_compile  # type: ignore[untyped-decorator]
+def _draw_checks(
+    depth: np.ndarray,
+    colour: np.ndarray,
+    first: Vector,
+    stride: Vector,
+    origin: np.ndarray,
+    checks: np.ndarray,
+    light: np.uint32,
+    dark: np.uint32,
+) -> None:
+    """Darken every other square of a plane that has just been cast in the shade `light`."""
+    (ox, oy, _), (along, across, _) = origin, checks
+    for ray in range(len(depth)):
+        k = np.float32(np.int32(ray))
+        x, y = ox + depth[ray] * (first[0] + k * stride[0]), oy + depth[ray] * (first[1] + k * stride[1])
+        odd = np.int32(np.floor(along * x + across * y) + np.floor(along * y - across * x)) & 1
+        colour[ray] = dark if odd & (colour[ray] == light) else colour[ray]
 
 
 @_compile  # type: ignore[untyped-decorator]

@@ -1,50 +1,77 @@
-"""The table of tasks. A task's module is imported only when it is made."""
+"""The table of tasks, and what a TASK can be. A task's module is imported only when it is made."""
 
-from collections.abc import Iterable, Mapping
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from robopolicy.contracts import Policy, Task
 from robopolicy.errors import UserError, look_up
-from robopolicy.spec import ImageSize
+from robopolicy_sims.request import CameraChoice, Request
 
 
 class Entry(NamedTuple):
-    task: str  # "module:class", built from num_envs, cameras and threads; its CAMERAS are the default sizes
+    task: str  # "module:class", built from a Request
     summary: str
-    method: str  # the RL method that refines it best
-    expert: str | None = None  # "module:class", built from the task's spec
+    method: str = "residual"  # the RL method that refines it best
+    expert: str | None = None  # "module:class", built from the task
+
+
+def _so101(module: str, name: str, summary: str) -> Entry:
+    place = f"robopolicy_sims.so101.tasks.{module}:{name}"
+    return Entry(place, summary, expert=f"{place}Expert")
 
 
 TASKS = {
-    "so101-pick-place": Entry(
-        "robopolicy_sims.so101.pick_place:PickPlace",
-        "An SO-101 puts a 25 mm cube on a marked spot, within 12 mm.",
-        method="residual",
-        expert="robopolicy_sims.so101.expert:PickPlaceExpert",
-    ),
+    "so101-reach": _so101("reach", "Reach", "An SO-101 holds its fingertips within 10 mm of a floating ball."),
+    "so101-lift": _so101("lift", "Lift", "It holds a 25 mm cube 5 cm above the table."),
+    "so101-push": _so101("push", "Push", "It slides the cube to a marked spot, within 15 mm, without lifting it."),
+    "so101-pick-place": _so101("pick_place", "PickPlace", "It puts the cube on a marked spot, within 12 mm."),
+    "so101-stack": _so101("stack", "Stack", "It puts the cube on another."),
+    "so101-drawer": _so101("drawer", "Drawer", "It pulls a drawer 4 cm open."),
+    "so101-peg": _so101("peg", "Peg", "It seats a square peg in a hole with 1 mm to spare on each side."),
+    "so101-language": _so101("language", "Language", "It puts the cube that is named on the spot that is named."),
+    "so101-handover": _so101("handover", "Handover", "One arm hands a bar to another in the air, which puts it down."),
     "pusht": Entry(
         "robopolicy_sims.pusht:PushT",
         "A round pusher slides a T onto its outline, to 95% overlap (gym-pusht; needs the extra 'pusht').",
         method="best-of-n",
     ),
 }
+_OUTSIDE = "robopolicy_sims.outside.task"
+FAMILIES = {
+    "gym:ID": Entry(f"{_OUTSIDE}:OutsideTask", "Any Gymnasium environment that reports success."),
+    "metaworld:NAME": Entry(f"{_OUTSIDE}:OutsideTask", "Meta-World.", expert=f"{_OUTSIDE}:OutsideExpert"),
+    "nexus:ID": Entry(f"{_OUTSIDE}:OutsideTask", "so101-nexus."),
+    "libero:SUITE/NUMBER": Entry(f"{_OUTSIDE}:OutsideTask", "LIBERO."),
+    "FILE.yaml": Entry("robopolicy_sims.own_task:OwnTask", "Your own task, for any MJCF arm."),
+}
 
 
-def make_task(
-    name: str, num_envs: int, cameras: Mapping[str, ImageSize] | Iterable[str] | None = None, threads: int = 0
-) -> Task:
-    """`cameras` are names, or sizes by name; None means all that the task has. `threads` of 0 means every core."""
-    task = resolve_name(look_up("task", name, TASKS).task)
-    sizes = {
-        camera: look_up(f"{name} camera", camera, task.CAMERAS)
-        for camera in (task.CAMERAS if cameras is None else cameras)
-    }
-    return task(num_envs, dict(cameras) if isinstance(cameras, Mapping) else sizes, threads)  # type: ignore[no-any-return]
+def find_task(task: Path | str) -> tuple[Entry, str, dict[str, str]]:
+    """The entry, name and settings of a TASK, which is written `NAME[,setting=value...]`."""
+    name, *pairs = [str(task)] if Path(task).is_file() else (part.strip() for part in str(task).split(","))
+    if any("=" not in pair for pair in pairs):
+        raise UserError(f"Write a task's settings as in {name},randomize=1 and not as in '{task}'.")
+    settings = {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs)}
+    if name.lower().endswith((".yaml", ".yml")):
+        return FAMILIES["FILE.yaml"], name, settings
+    if ":" in name:
+        suites = {family.partition(":")[0]: entry for family, entry in FAMILIES.items() if ":" in family}
+        return look_up("suite", name.partition(":")[0], suites), name, settings
+    return look_up("task", name, TASKS), name, settings
 
 
-def make_expert(name: str) -> Policy:
-    expert = look_up("task", name, TASKS).expert
+def make_task(task: Path | str, num_envs: int, cameras: CameraChoice = None, threads: int = 0, **more: Any) -> Task:
+    """`threads` of 0 means every core. `more` are settings, which override those written in `task`."""
+    entry, name, settings = find_task(task)
+    return resolve_name(entry.task)(Request(name, num_envs, cameras, threads, settings | more))  # type: ignore[no-any-return]
+
+
+def make_expert(task: Path | str) -> Policy:
+    expert = find_task(task)[0].expert
     if expert is None:
-        raise UserError(f"The task '{name}' has no scripted expert. Give a run or a bundle as the policy.")
-    return resolve_name(expert)(make_task(name, 1, cameras=()).spec)  # type: ignore[no-any-return]
+        raise UserError(
+            f"The task '{task}' has no scripted expert. Give a run or a bundle as the policy, or record "
+            "demonstrations with `robopolicy view`."
+        )
+    return resolve_name(expert)(make_task(task, 1, cameras=()))  # type: ignore[no-any-return]

@@ -24,9 +24,10 @@ SPEC = Spec(state=("sign", "time"), action=("push",), fps=10, sim_state=("time",
 class Toy:
     """Three steps, and success if the last push is beyond 0.1 in the direction of the sign."""
 
-    CAMERAS, instruction, max_steps, action_limits = {}, "Push.", 3, np.array([[-2.0], [2.0]], np.float32)
+    instruction, max_steps, action_limits = "Push.", 3, np.array([[-2.0], [2.0]], np.float32)
 
-    def __init__(self, num_envs, cameras, threads):
+    def __init__(self, request):
+        num_envs = request.num_envs
         self.spec, self.num_envs, self.state = SPEC, num_envs, np.zeros((num_envs, 2), np.float32)
 
     def reset(self, ids, seeds):
@@ -36,7 +37,7 @@ class Toy:
         self.state[ids, 1] += 1
         last = self.state[ids, 1] == self.max_steps
         success = last & (actions[:, 0] * self.state[ids, 0] > 0.1)
-        return Step(actions.clip(-2, 2), success * 1.0, success, success, last & ~success, success * 1.0)
+        return Step(actions.clip(-2, 2), success * 1.0, success, success, last & ~success, success * 1.0, last & False)
 
     def observe(self, ids):
         return Observation(self.state[ids, None], sim_state=self.state[ids, 1:])

@@ -4,7 +4,7 @@ import pytest
 
 from robopolicy.evaluation.rollouts import Player, run_episodes
 from robopolicy_sims import make_expert, make_task
-from robopolicy_sims.so101.pick_place import split_sim_state
+from robopolicy_sims.arm_task import split_facts
 
 TASK, ONE = "so101-pick-place", np.array([0])
 
@@ -27,7 +27,7 @@ def test_episodes_are_the_same_in_any_batch_and_on_any_number_of_threads():
 def test_starts_cover_the_table_and_never_begin_near_the_spot():
     task, ids = make_task(TASK, 500, ()), np.arange(500)
     task.reset(ids, ids)
-    known = split_sim_state(task.observe(ids).sim_state)
+    known = split_facts(task.spec.sim_state, task.observe(ids).sim_state)
     cube = (known["tool"] + known["cube_from_tool"])[:, :2]
     for places in (cube, cube + known["spot_from_cube"]):
         np.testing.assert_allclose([places.min(0), places.max(0)], [[0.16, -0.1], [0.28, 0.1]], atol=0.004)
@@ -43,9 +43,13 @@ def run_expert(edit):
     while True:
         observation = player.observation(ONE)
         chunk = expert.sample(observation)[:, 0]
-        edit(task, chunk[0, 0], {name: value[0] for name, value in split_sim_state(observation.sim_state).items()})
+        edit(
+            task,
+            chunk[0, 0],
+            {name: value[0] for name, value in split_facts(task.spec.sim_state, observation.sim_state).items()},
+        )
         if (played := player.play(ONE, chunk)).ended[0]:
-            return played, split_sim_state(player.observation(ONE).sim_state)
+            return played, split_facts(task.spec.sim_state, player.observation(ONE).sim_state)
 
 
 def test_a_cube_held_on_the_spot_is_not_placed():
@@ -65,7 +69,7 @@ def test_the_tolerance_is_twelve_millimetres(miss, success):
     def move_the_spot_once_released(task, action, known):
         if not still and known["was_lifted"][0] and not known["jaw_touches"].any():
             still.append(action.copy())
-            task.batch.mocap_pos[0, 0, :2] = task.batch.qpos[0, 6:8] + [0, miss]
+            task.world.batch.mocap_pos[0, 0, :2] = task.world.batch.qpos[0, 6:8] + [0, miss]
         if still:
             action[:] = still[0]
 
@@ -75,7 +79,7 @@ def test_the_tolerance_is_twelve_millimetres(miss, success):
 def test_a_cube_that_reaches_the_spot_without_being_lifted_is_not_placed():
     task = make_task(TASK, 1, ())
     task.reset(ONE, ONE)
-    task.batch.qpos[0, 6:8] = task.batch.mocap_pos[0, 0, :2]
+    task.world.batch.qpos[0, 6:8] = task.world.batch.mocap_pos[0, 0, :2]
     hold = task.observe(ONE).state[:, 0]
     assert not any(task.step(ONE, hold).success[0] for _ in range(20))
 
@@ -85,8 +89,8 @@ def test_the_jaws_do_not_sink_into_the_cube():
 
     def measure(task, action, known):
         if known["cube_height"][0] > 0.01:
-            data = task.batch.get_data(0)
-            mujoco.mj_forward(task.model, data)
+            data = task.world.batch.get_data(0)
+            mujoco.mj_forward(task.world.model, data)
             deepest.append(data.contact.dist.min())
 
     run_expert(measure)
@@ -98,7 +102,7 @@ def test_a_diverged_simulation_ends_its_own_episode_only(tmp_path, monkeypatch):
     task, ids = make_task(TASK, 2, ()), np.arange(2)
     task.reset(ids, ids)
     hold = task.observe(ids).state[:, 0]
-    task.batch.qvel[0, 7] = np.nan
+    task.world.batch.qvel[0, 7] = np.nan
     step = task.step(ids, hold)
     assert step.truncated.tolist() == [True, False] and not step.success.any()
     assert np.isfinite(task.observe(ids).sim_state).all()

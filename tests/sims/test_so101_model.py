@@ -17,7 +17,7 @@ def models(shared_data, tmp_path_factory):
     with tarfile.open(shared_data / "so101_model.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     pair = (
-        make_task("so101-pick-place", 1).model,
+        make_task("so101-pick-place", 1).world.model,
         mujoco.MjModel.from_xml_path(str(next(folder.rglob("so101_new_calib.xml")))),
     )
     for model in pair:
@@ -67,10 +67,10 @@ def test_free_motion_is_within_a_degree_of_the_makers(models, motion):
 def test_inverse_kinematics_puts_the_tool_where_it_is_asked():
     random, task, ids = np.random.default_rng(0), make_task("so101-pick-place", 50, ()), np.arange(50)
     wanted, heading = random.uniform([0.16, -0.1, 0.01], [0.27, 0.1, 0.035], (50, 3)), random.uniform(-1, 1, 50)
-    task.batch.qpos[:, :5] = angles = reach(wanted, heading)
+    task.world.batch.qpos[:, :5] = angles = reach(wanted, heading)
     assert np.abs(task.observe(ids).sim_state[:, :3] - wanted).max() < 5e-4
-    jaws = task.batch.geom("fixed_tip").xmat
-    task.batch.forward()
+    jaws = task.world.batch.geom("fixed_tip").xmat
+    task.world.batch.forward()
     np.testing.assert_allclose(np.arctan2(jaws[:, 3], jaws[:, 0]), jaw_heading(angles), atol=1e-3)
 
 

@@ -65,7 +65,8 @@ class RemotePolicy:
 
     def _infer(self, seen: Observation) -> Floats:
         frames = slice(None) if self._ours else -1
-        message: dict[str, Any] = {"observation/state": seen.state[0, frames], "prompt": self._instruction}
+        prompt = self._instruction if seen.instruction is None else seen.instruction[0]
+        message: dict[str, Any] = {"observation/state": seen.state[0, frames], "prompt": prompt}
         message |= {f"observation/{camera}": images[0, frames] for camera, images in seen.images.items()}
         if self._ours and seen.episode is not None and seen.step is not None:
             message |= {"episode": int(seen.episode[0]), "step": int(seen.step[0])}

@@ -1,5 +1,5 @@
 <!--
-  A light SO-101 on a table. Link frames, inertias, joint limits and servo constants are the figures that
+  A light SO-101. Link frames, inertias, joint limits and servo constants are the figures that
   TheRobotStudio publishes for the arm (SO-ARM100, Apache-2.0, "new calibration": zero is mid-range).
   The boxes are ours, sized to the printed parts. Metres, kilograms and radians.
 -->
@@ -7,8 +7,7 @@
   <compiler angle="radian"/>
   <!-- 1/300 s is the longest step that follows the maker's model within a degree when the servos saturate. -->
   <option timestep="0.0033333333333333335" tolerance="1e-4">
-    <!-- Without autoreset a diverged simulation stays visibly wrong, so its episode can be ended. -->
-    <flag autoreset="disable" island="disable" midphase="disable"/>
+    <flag island="disable" midphase="disable"/>
   </option>
 
   <default>
@@ -23,10 +22,6 @@
   </default>
 
   <worldbody>
-    <geom name="table" type="plane" size="1 1 0.01" rgba="0.5 0.47 0.43 1"/>
-    <camera name="front" pos="0.42 0 0.24" xyaxes="0 1 0 -0.75 0 0.66" fovy="52"/>
-    <camera name="overview" pos="0.5 -0.36 0.34" xyaxes="0.73 0.68 0 -0.29 0.31 0.9" fovy="40"/>
-
     <body name="base">
       <geom class="trim" pos="0.021 0 0.006" size="0.0435 0.0555 0.006"/>
       <geom class="trim" pos="-0.003 0 0.04" size="0.024 0.025 0.028"/>
@@ -68,9 +63,6 @@
                 <geom class="servo" pos="0.0077 0.0005 -0.0234" size="0.0227 0.0198 0.0124"/>
                 <geom class="printed" pos="-0.02 0 -0.0625" size="0.0084 0.009 0.0225"/>
                 <geom name="fixed_tip" class="printed" pos="-0.0121 0 -0.0944" size="0.0042 0.006 0.01"/>
-                <!-- The centre of a 25 mm cube held at the fingertips. -->
-                <site name="tool" pos="0.0046 0 -0.096"/>
-                <camera name="wrist" pos="0.004 0.055 -0.042" euler="-0.57 0 0" fovy="75"/>
 
                 <body name="jaw" pos="0.0202 0.0188 -0.0234" quat="1 1 0 0">
                   <joint name="gripper" range="-0.174533 1.745329"/>

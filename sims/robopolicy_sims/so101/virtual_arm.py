@@ -10,8 +10,8 @@ from robopolicy.arrays import Floats, Pixels
 from robopolicy.calibration import JOINTS, TICKS_PER_DEGREE, Calibration, JointCalibration, TickScale
 from robopolicy.contracts import all_ids
 from robopolicy.seeds import Purpose, episode_seeds
-from robopolicy_sims.so101.pick_place import PickPlace
 from robopolicy_sims.so101.servos import Register, ServoBus
+from robopolicy_sims.so101.task import So101Task
 
 REST = (0, -98, 92, 55, 0, 2)  # folded, in degrees
 _ONE = all_ids(1)
@@ -26,7 +26,7 @@ class VirtualArm:
     Once it is home again, the objects move to the next of the starts that `eval` uses with this seed.
     """
 
-    def __init__(self, task: PickPlace, seed: int, on_outcome: Callable[[bool], None]) -> None:
+    def __init__(self, task: So101Task, seed: int, on_outcome: Callable[[bool], None]) -> None:
         self.images: dict[str, Pixels] = {}
         self.new_frame = threading.Condition()
         self._task, self._seed, self._on_outcome = task, seed, on_outcome
@@ -52,7 +52,7 @@ class VirtualArm:
             goal = self._scale.to_units(np.clip(self.bus[Register.GOAL], *self._scale.range))
         most = np.where(speed, speed, np.inf) / self._scale.ticks_per_unit / self._task.spec.fps
         self._command = np.where(powered, self._command + np.clip(goal - self._command, -most, most), self._joints)
-        self._task.power(_ONE, powered)
+        self._task.world.drives.power(_ONE, powered)
 
         at_home = np.abs(self._command - self.home).max() < _AT_HOME
         self._steps_at_home = self._steps_at_home + 1 if at_home else 0
