@@ -23,7 +23,7 @@ from robopolicy.recipes import Count, Fraction, Rate, doc
 
 
 class Config(ResidualConfig, frozen=True, kw_only=True):
-    env_steps: Annotated[Count, doc("Control steps to learn from.")] = 1_000_000
+    env_steps: Annotated[Count, doc("Control steps to learn from.")] = 1_500_000
     num_envs: Annotated[Count, doc("Environments simulated at once.")] = 128
     gamma: Annotated[Fraction, doc("Discount for each control step.")] = 0.99
     precision: Annotated[Precision, doc("auto, bf16 or fp32; auto takes bf16 where the hardware has it.")] = "auto"

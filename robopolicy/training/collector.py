@@ -1,6 +1,7 @@
 """The collector: the one definition of a transition."""
 
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -23,8 +24,11 @@ class Collector:
         self._player, self._ids = Player(task, method.policy), all_ids(task.num_envs)
         self._state, self._chunks, self._memo = self._decide(self._start(self._ids))
 
-    def play_round(self) -> Transitions:
-        """Execute one chunk in every environment, then restart those whose episode ended."""
+    def play_round(self, wait: Callable[[], object] = lambda: None) -> Transitions:
+        """Execute one chunk in every environment, then restart those whose episode ended.
+
+        The method is not used until `wait` has returned, so it may learn in another thread meanwhile.
+        """
         policy, gamma, count = self._method.policy, self._method.config.gamma, len(self._ids)
         played = self._player.play(self._ids, self._chunks.cpu().numpy())
         self.env_steps += int(played.steps.sum())
@@ -34,10 +38,9 @@ class Collector:
         # One batch holds every next observation, which is the true last one where an episode ended, and after those
         # the first observations of the episodes that replace them.
         ended = self._ids[played.ended]
-        following = self.observation()
-        state, chunks, memo = self._decide(
-            Observation.join([following, self._start(ended)]) if len(ended) else following
-        )
+        following = Observation.join([self.observation(), self._start(ended)]) if len(ended) else self.observation()
+        wait()
+        state, chunks, memo = self._decide(following)
         transitions = Transitions(
             memo=self._memo,
             action=policy.normalizer.to_unit(policy.tensor(played.actions), self._state),

@@ -1,11 +1,13 @@
-"""The off-policy loop: play a round into replay, then update on batches drawn from all of it."""
+"""The off-policy loop: while a round is played into replay, update on batches drawn from the rounds before."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from robopolicy.contracts import Observation
+from robopolicy.policy.compute import autocast
 from robopolicy.policy.method import Method, OffPolicy, Transitions, with_prefix
 from robopolicy.training.collector import Collector
 from robopolicy.training.replay import Replay
@@ -18,25 +20,33 @@ class OffPolicyLoop:
         self._method, self._settings = method, settings
         self._replay = Replay(settings.replay_size)
         self._recent = Replay(settings.recent_size)  # Not saved: it refills within seconds of a resume.
+        # Small networks gain nothing from many threads, and the simulator needs the rest.
+        self._learner = ThreadPoolExecutor(1, initializer=_use_threads, initargs=(torch.get_num_threads() // 2 or 1,))
         if saved:
             self._replay.add({name: value.to(method.policy.device) for name, value in saved.items()})
 
     def iterate(self, collector: Collector, progress: float) -> dict[str, float]:
-        settings, transitions = self._settings, collector.play_round()
-        self._replay.add(transitions.flat())
-        metrics: dict[str, float] = {}
-        if settings.recent_size:
+        if self._settings.recent_size:
             self._remember(collector.observation())
-            metrics |= self._method.study(self._recall, progress)
-        if len(self._replay) >= min(_WARM_UP_BATCHES * settings.batch_size, settings.replay_size):
-            for _ in range(math.ceil(settings.updates_per_chunk * len(transitions.reward))):
-                metrics |= self._method.update(
-                    Transitions.from_flat(self._replay.sample(settings.batch_size)), progress
-                )
-        return metrics
+        learning = self._learner.submit(self._learn, progress)
+        with self._autocast():
+            self._replay.add(collector.play_round(learning.result).flat())
+        return learning.result()
 
     def state(self) -> dict[str, Tensor]:
         return self._replay.contents()
+
+    def _learn(self, progress: float) -> dict[str, float]:
+        method, settings = self._method, self._settings
+        with self._autocast():
+            metrics = method.study(self._recall, progress) if settings.recent_size else {}
+            if len(self._replay) >= min(_WARM_UP_BATCHES * settings.batch_size, settings.replay_size):
+                for _ in range(math.ceil(settings.updates_per_chunk * method.config.num_envs)):
+                    metrics |= method.update(Transitions.from_flat(self._replay.sample(settings.batch_size)), progress)
+        return metrics
+
+    def _autocast(self) -> torch.autocast:
+        return autocast(self._method.policy.device, self._method.config.precision)
 
     def _remember(self, seen: Observation) -> None:
         images = {f"images.{camera}": pixels for camera, pixels in seen.images.items()}
@@ -47,3 +57,9 @@ class OffPolicyLoop:
         rows = self._recent.sample(count)
         images = {camera: pixels.numpy() for camera, pixels in with_prefix(rows, "images.").items()}
         return Observation(rows["state"].numpy(), images, rows["sim_state"].numpy())
+
+
+def _use_threads(count: int) -> None:
+    """For the calling thread. Those that have used torch already keep their own count."""
+    torch.get_num_threads()  # Otherwise its first use would undo the next line.
+    torch.set_num_threads(count)

@@ -11,7 +11,6 @@ from torch import Tensor
 from robopolicy.contracts import Policy, Task
 from robopolicy.evaluation.results import Comparison, Result, compare, measure
 from robopolicy.policy.base import SteerablePolicy
-from robopolicy.policy.compute import autocast
 from robopolicy.policy.method import Method, with_prefix
 from robopolicy.progress import note, progress
 from robopolicy.seeds import Purpose, episode_seeds
@@ -81,8 +80,7 @@ def refine(
                     best = {name: value.clone() for name, value in policy.state_dict().items()}
                 checks = max(checks, int(spent() * _CHECKS)) + 1 if checks else 1
                 continue
-            with autocast(policy.device, config.precision):
-                metrics = loop.iterate(collector, spent())
+            metrics = loop.iterate(collector, spent())
             # Successes end sooner than failures, so the first episodes to finish say nothing about the rate.
             if (
                 time.monotonic() - last_log > _LOG_SECONDS
