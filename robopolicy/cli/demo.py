@@ -20,6 +20,7 @@ from robopolicy.cli.train import train
 from robopolicy.evaluation.recording import film
 from robopolicy.evaluation.report import Report, starts_to_show, write_report
 from robopolicy.files import require_unused
+from robopolicy.policy.compute import return_freed_memory
 from robopolicy.progress import note
 from robopolicy.seeds import Purpose, episode_seeds, require_seed
 from robopolicy.training.tracking import read_log
@@ -79,6 +80,7 @@ def demo(
     started = time.monotonic()
 
     def finished(stage: str) -> None:
+        return_freed_memory()
         seconds[stage] = time.monotonic() - started - sum(seconds.values())
 
     collect(_TASK, out=data, episodes=demonstrations, seed=seed)

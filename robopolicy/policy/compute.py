@@ -1,6 +1,7 @@
 """Which device and number format to compute in, and how to get memory."""
 
 import ctypes
+import gc
 import platform
 from typing import Literal
 
@@ -19,6 +20,12 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
