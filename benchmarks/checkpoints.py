@@ -38,16 +38,20 @@ def make_checkpoint(kind: str, folder: Path) -> None:
         part.save_pretrained(folder / "checkpoint")
 
 
-def measure(kind: str, folder: Path) -> dict[str, object]:
-    if not (folder / "checkpoint").exists():
-        make_checkpoint(kind, folder)
+def export(folder: Path) -> dict[str, object]:
     words = ["export", folder / "checkpoint", "--data", folder / "data", "--out", folder / "bundle", "--json"]
     started = time.monotonic()
-    with subprocess.Popen([Path(sys.executable).with_name("robopolicy"), *words], stdout=subprocess.PIPE) as export:
-        memory = MemoryWatch(export.pid)
-        exported = json.loads(export.communicate()[0])
-    result = {"export_seconds": round(time.monotonic() - started), "export_peak_mb": memory.peak_mb, "export": exported}
+    with subprocess.Popen([Path(sys.executable).with_name("robopolicy"), *words], stdout=subprocess.PIPE) as process:
+        memory = MemoryWatch(process.pid)
+        exported = json.loads(process.communicate()[0])
+    return {"export_seconds": round(time.monotonic() - started), "export_peak_mb": memory.peak_mb, "export": exported}
 
+
+def measure(kind: str, folder: Path) -> dict[str, object]:
+    """A checkpoint or bundle that the folder holds already is used as it is."""
+    if not (folder / "checkpoint").exists():
+        make_checkpoint(kind, folder)
+    result = {} if (folder / "bundle").exists() else export(folder)
     ours, adapter = robopolicy.load(folder / "bundle"), robopolicy.load(folder / "checkpoint")
     frames = load_frames(folder / "data", cameras=None, image_size=SIZE, cache=False)
     seen = Windows([frames], ours.timing.history, 1).batch(np.random.default_rng(1), 1)[0]

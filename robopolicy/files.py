@@ -8,8 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+import platformdirs
 
 from robopolicy.errors import UserError
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return Path(os.environ.get("ROBOPOLICY_CACHE") or platformdirs.user_cache_dir("robopolicy")).resolve()
 
 
 def require_unused(path: Path, advice: str = "Choose another path, or remove it first.") -> None:

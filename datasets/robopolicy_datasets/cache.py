@@ -1,19 +1,17 @@
 """A dataset as arrays for training. Frames are decoded once at training size, then memory-mapped."""
 
 import hashlib
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 import numpy as np
-import platformdirs
 from filelock import FileLock
 
 from robopolicy.arrays import Floats, Ints, Pixels
 from robopolicy.errors import UserError, look_up
-from robopolicy.files import atomic_path
+from robopolicy.files import atomic_path, cache_folder
 from robopolicy.frames import Frames, ImageRows
 from robopolicy.images import resize
 from robopolicy.progress import note, progress
@@ -64,7 +62,7 @@ def _image_rows(dataset: Dataset, camera: str, size: ImageSize, cache: bool) -> 
     if not cache:
         return StreamedRows(clips, size)
     shape = (sum(clip.length for clip in clips), *size, 3)
-    folder = Path(os.environ.get("ROBOPOLICY_CACHE") or platformdirs.user_cache_dir("robopolicy")) / "frames"
+    folder = cache_folder() / "frames"
     folder.mkdir(parents=True, exist_ok=True)
     file = folder / f"{_content_key(clips, size)}.rgb"
     needed = int(np.prod(shape))

@@ -50,6 +50,7 @@ class _Row(msgspec.Struct, array_like=True, tag=True):
 class _Ending(msgspec.Struct, array_like=True, tag=True):
     success: bool | None = None
     name: str = ""
+    instruction: str = ""
 
 
 class LiveRecorder:
@@ -73,11 +74,11 @@ class LiveRecorder:
         ]
         self._write(_Row(state.tolist(), requested.tolist(), executed.tolist(), intervention, jpegs))
 
-    def end_episode(self, success: bool | None, name: str) -> None:
-        """With no outcome, the episode counts as cut short."""
+    def end_episode(self, success: bool | None, name: str, instruction: str = "") -> None:
+        """With no outcome, the episode counts as cut short. An `instruction` replaces the usual one."""
         if self._spool is None or self._work is None:
             return
-        self._write(_Ending(success, name))
+        self._write(_Ending(success, name, instruction))
         os.fsync(self._spool.fileno())
         self._spool.close()
         self._jobs.append(self._encoder.submit(_publish, self._work, [Path(self._spool.name)]))
@@ -182,7 +183,7 @@ def _read_spool(path: Path, header: _Header) -> Episode | None:
     return Episode(
         state=np.array([row.state for row in rows]),
         action=np.array([row.executed for row in rows]),
-        task=header.instruction,
+        task=ending.instruction or header.instruction,
         images={
             name: LazyFrames(range(len(rows)), partial(frames, number))
             for number, name in enumerate(header.spec.cameras)

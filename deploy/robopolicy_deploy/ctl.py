@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import socketserver
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import msgspec
 import platformdirs
 
 from robopolicy.errors import UserError
+from robopolicy.local_page import serving
 from robopolicy_deploy.status import Status
 
 type Commands = Callable[[str, str], Status]
@@ -76,16 +76,6 @@ def listening(path: Path, commands: Commands) -> Iterator[None]:
                 yield
         finally:
             path.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def serving(server: socketserver.BaseServer) -> Iterator[None]:
-    server.daemon_threads = True  # type: ignore[attr-defined]
-    threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
-    try:
-        yield
-    finally:
-        server.shutdown()
 
 
 def send(path: Path, command: str, argument: str = "") -> Status:

@@ -75,9 +75,10 @@ def refine(
     """
     require_positive(minutes=minutes, check_episodes=check_episodes)
     require_seed(seed)
-    suited = find_task(task)[0].method
+    entry = find_task(task)[0]
+    suited = entry.method
     method_class, schema = _classes(method or suited)
-    config = decode(schema, settings)
+    config = decode(schema, entry.refining, settings)
     require_startable(Path(out), resume)
     base = load_run(policy, "Refining")
 

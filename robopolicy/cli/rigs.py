@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import tyro
 
 from robopolicy.arrays import Floats
 from robopolicy.calibration import NAMES, ArmUnits, Calibration, read_calibration
+from robopolicy.cli.arguments import numbers
 from robopolicy.cli.policies import USUAL_FPS
 from robopolicy.errors import UserError
 from robopolicy.spec import Spec
@@ -82,13 +82,7 @@ def opened_cameras(arguments: Sequence[str], allow_frozen: bool) -> Iterator[lis
 
 
 def pose(flag: str, text: str | None, names: Sequence[str]) -> Floats | None:
-    if text is None:
-        return None
-    with contextlib.suppress(ValueError):
-        values = np.array(text.strip("[]() ").replace(",", " ").split(), np.float64)
-        if values.shape == (len(names),) and np.isfinite(values).all():
-            return values
-    raise UserError(f"{flag} takes {len(names)} numbers with commas between, for {', '.join(names)}.")
+    return None if text is None else numbers(flag, text, names)
 
 
 def _arm_spec(names: tuple[str, ...], units: ArmUnits | None, fps: int | None) -> Spec:

@@ -99,7 +99,7 @@ class TaskEnv(gymnasium.Env[_Values, np.ndarray]):
 
     def __init__(self, task: str, render_mode: str | None = None, **options: Any) -> None:
         self._batch = TaskVectorEnv(task, 1, **options)
-        self.render_mode = render_mode
+        self.task, self.render_mode = self._batch.task, render_mode
         self.metadata = self.metadata | {"render_fps": self._batch.metadata["render_fps"]}
         self.observation_space, self.action_space = (
             self._batch.single_observation_space,

@@ -1,5 +1,6 @@
 """The table of tasks, and what a TASK can be. A task's module is imported only when it is made."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ class Entry(NamedTuple):
     summary: str
     method: str = "residual"  # the RL method that refines it best
     expert: str | None = None  # "module:class", built from the task
+    refining: Mapping[str, int] = {}  # settings of `refine` that suit it better than the method's own
 
 
 def _so101(module: str, name: str, summary: str) -> Entry:
@@ -37,12 +39,21 @@ TASKS = {
         method="best-of-n",
     ),
 }
-_OUTSIDE = "robopolicy_sims.outside.task"
+
+
+def _outside(summary: str, expert: str | None = None) -> Entry:
+    """Each environment takes tens of MB, and steps several times slower than ours."""
+    refining = {"num_envs": 32, "env_steps": 600_000}
+    return Entry("robopolicy_sims.outside.task:OutsideTask", summary, expert=expert, refining=refining)
+
+
 FAMILIES = {
-    "gym:ID": Entry(f"{_OUTSIDE}:OutsideTask", "Any Gymnasium environment that reports success."),
-    "metaworld:NAME": Entry(f"{_OUTSIDE}:OutsideTask", "Meta-World.", expert=f"{_OUTSIDE}:OutsideExpert"),
-    "nexus:ID": Entry(f"{_OUTSIDE}:OutsideTask", "so101-nexus."),
-    "libero:SUITE/NUMBER": Entry(f"{_OUTSIDE}:OutsideTask", "LIBERO."),
+    "gym:ID": _outside("Any Gymnasium environment that reports success."),
+    "metaworld:NAME": _outside(
+        "Meta-World, after `robopolicy setup metaworld`.", expert="robopolicy_sims.outside.task:OutsideExpert"
+    ),
+    "nexus:ID": _outside("so101-nexus, after `robopolicy setup nexus`."),
+    "libero:SUITE/NUMBER": _outside("LIBERO, after `robopolicy setup libero`."),
     "FILE.yaml": Entry("robopolicy_sims.own_task:OwnTask", "Your own task, for any MJCF arm."),
 }
 

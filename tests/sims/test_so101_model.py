@@ -1,5 +1,3 @@
-import tarfile
-
 import mujoco
 import numpy as np
 import pytest
@@ -11,14 +9,11 @@ from robopolicy_sims.so101.kinematics import from_radians, jaw_heading, reach
 
 
 @pytest.fixture(scope="module")
-def models(shared_data, tmp_path_factory):
+def models(mesh_models):
     """Ours and the maker's, both free of contacts."""
-    folder = tmp_path_factory.mktemp("maker")
-    with tarfile.open(shared_data / "so101_model.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
     pair = (
         make_task("so101-pick-place", 1).world.model,
-        mujoco.MjModel.from_xml_path(str(next(folder.rglob("so101_new_calib.xml")))),
+        mujoco.MjModel.from_xml_path(str(mesh_models / "so101_new_calib.xml")),
     )
     for model in pair:
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from robopolicy.arrays import Bools, Floats, Ints
+from robopolicy.arrays import Floats, Ints
 from robopolicy_sims.arm_task import Facts
 from robopolicy_sims.scene import Thing
 from robopolicy_sims.so101.expert import Carrier, Intent, angle, funnel
