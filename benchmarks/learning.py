@@ -1,7 +1,9 @@
-"""The demo on several seeds, or PushT from the human demonstrations, through the command line.
+"""Whole jobs that learn, through the command line.
 
 python benchmarks/learning.py demo [--seeds 0 1 2] [--keep FOLDER]
 python benchmarks/learning.py pusht --source pusht_cchi_v7_replay.zarr [--seeds 0]
+python benchmarks/learning.py metaworld [--tasks pick-place-v3 ...] [--seeds 0]
+python benchmarks/learning.py meshes --source so101.xml [--seeds 0]      # the Menagerie's SO-101
 """
 
 import argparse
@@ -10,9 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from memory import MemoryWatch
+
+METAWORLD = ["pick-place-v3", "push-v3", "shelf-place-v3", "peg-insert-side-v3", "sweep-into-v3"]
 
 
 def run(*words: object) -> tuple[dict, float, int]:
@@ -43,31 +48,54 @@ def demo(folder: Path, seed: int) -> dict:
     }
 
 
-def pusht(folder: Path, seed: int, source: Path) -> dict:
-    data, cloned, refined = folder / "data", folder / "bc", folder / "refined"
+def clone_and_refine(
+    folder: Path, seed: int, task: str, recipe: str, gather: list, test: list, refining: tuple = ()
+) -> dict:
+    """`gather` is the command that makes folder/data, and `test` are the flags of `eval`."""
+    cloned, refined = folder / "bc", folder / "refined"
     steps = {
-        "convert": run("data", "convert", source, data, "--fps", 10),
-        "train": run("train", "pusht", "--data", data, "--out", cloned, "--seed", seed),
-        "refine": run("refine", cloned, "--task", "pusht", "--out", refined, "--seed", seed),
-        "eval": run("eval", cloned, refined, "--task", "pusht", "--episodes", 500, "--seed", seed),
+        "data": run(*gather),
+        "train": run("train", recipe, "--data", folder / "data", "--out", cloned, "--seed", seed),
+        "refine": run("refine", cloned, "--task", task, "--out", refined, "--seed", seed, *refining),
+        "eval": run("eval", cloned, refined, "--seed", seed, *test),
     }
     stages = {name: seconds for name, (_, seconds, _) in steps.items()}
     peak = max(peak for _, _, peak in steps.values())
-    return {"policies": summary(steps["eval"][0]), "stages": stages, "seconds": sum(stages.values()), "peak_mb": peak}
+    policies = summary(steps["eval"][0])
+    return {"task": task, "policies": policies, "stages": stages, "seconds": sum(stages.values()), "peak_mb": peak}
+
+
+def results(job: str, folder: Path, seed: int, source: Path, tasks: list[str]) -> Iterator[dict]:
+    if job == "demo":
+        yield demo(folder, seed)
+    elif job == "pusht":
+        convert = ["data", "convert", source, folder / "data", "--fps", 10]
+        yield clone_and_refine(folder, seed, "pusht", "pusht", convert, ["--task", "pusht", "--episodes", 500])
+    elif job == "meshes":
+        task, unseen = "so101-pick-place,randomize=1", f"so101-pick-place,arm={source},renderer=opengl"
+        collect = ["collect", task, "--out", folder / "data", "--episodes", 200, "--seed", seed]
+        yield clone_and_refine(folder, seed, task, "flow", collect, ["--task", unseen, "--episodes", 200])
+    else:
+        run("setup", "metaworld")
+        for name in tasks:
+            task = f"metaworld:{name}"
+            collect = ["collect", task, "--out", folder / name / "data", "--episodes", 10, "--seed", seed]
+            yield clone_and_refine(folder / name, seed, task, "flow", collect, ["--task", task, "--episodes", 100])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=["demo", "pusht"])
+    parser.add_argument("job", choices=["demo", "pusht", "metaworld", "meshes"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--source", type=Path, help="for pusht, the published demonstrations")
+    parser.add_argument("--source", type=Path, help="for pusht, the demonstrations; for meshes, the arm")
+    parser.add_argument("--tasks", nargs="+", default=METAWORLD)
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for seed in arguments.seeds:
             folder = (arguments.keep or Path(scratch)) / f"{arguments.job}{seed}"
-            result = demo(folder, seed) if arguments.job == "demo" else pusht(folder, seed, arguments.source)
-            print(json.dumps({"seed": seed, **result}), flush=True)
+            for result in results(arguments.job, folder, seed, arguments.source, arguments.tasks):
+                print(json.dumps({"seed": seed, **result}), flush=True)
 
 
 if __name__ == "__main__":

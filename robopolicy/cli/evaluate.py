@@ -17,7 +17,7 @@ from robopolicy.files import new_folder, require_unused
 from robopolicy.progress import progress
 from robopolicy.seeds import Purpose, episode_seeds
 from robopolicy.spec import require_match
-from robopolicy_sims import make_task
+from robopolicy_sims import find_task, make_task
 
 
 class Evaluation(msgspec.Struct):
@@ -57,7 +57,7 @@ def evaluate(
     task: str,
     episodes: int = 200,
     seed: int = 0,
-    num_envs: int = 128,
+    num_envs: int | None = None,
     videos: PathArgument | None = None,
     video_episodes: int = 4,
 ) -> Evaluation:
@@ -68,7 +68,7 @@ def evaluate(
         task: see `robopolicy list tasks`.
         episodes: starts for each policy.
         seed: chooses the starts.
-        num_envs: episodes simulated at once. The starts do not depend on it.
+        num_envs: episodes simulated at once; 128, or 32 of an outside suite. The starts do not depend on it.
         videos: a new folder for videos of the first starts.
         video_episodes: how many starts to film.
     """
@@ -86,7 +86,7 @@ def evaluate(
 
     results, films = [], {}
     for number, (name, policy) in enumerate(zip(names, loaded, strict=True)):
-        simulation = make_task(task, min(num_envs, episodes), policy.spec.cameras)
+        simulation = make_task(task, min(num_envs or find_task(task)[0].num_envs, episodes), policy.spec.cameras)
         with progress(f"Evaluating {name}", episodes) as advance:
             results.append(measure(simulation, policy, seeds, name, on_progress=advance))
         for episode, clip in enumerate(film(simulation, policy, seeds[:video_episodes]) if videos else []):

@@ -25,7 +25,7 @@ from robopolicy.spec import filled_in, require_match
 from robopolicy.training.windows import Windows
 from robopolicy_datasets.cache import load_frames
 from robopolicy_datasets.dataset import open_dataset
-from robopolicy_sims import make_task
+from robopolicy_sims import find_task, make_task
 
 _SAMPLER_STEPS = 10
 
@@ -106,7 +106,7 @@ def export_bundle(
         raise UserError(f"--sampler-steps is for LeRobot's diffusion checkpoints, and {policy} is not one.")
     declared = msgspec.structs.replace(source.spec, units=units, fps=fps or source.spec.fps)
     source.spec = filled_in(source.spec, str(policy), declared, "--units and --fps")
-    simulation = make_task(task, min(episodes, 128), source.spec.cameras) if task else None
+    simulation = make_task(task, min(episodes, find_task(task)[0].num_envs), source.spec.cameras) if task else None
     if simulation:
         require_match(source.spec, str(policy), simulation.spec, str(task))
     made_up = not data and isinstance(source, Checkpoint)

@@ -54,7 +54,7 @@ def refine(
     out: PathArgument,
     method: str | None = None,
     minutes: float | None = None,
-    check_episodes: int = 256,
+    check_episodes: int | None = None,
     seed: int = 0,
     resume: bool = False,
     wandb: str | None = None,
@@ -68,7 +68,7 @@ def refine(
         out: the new run's folder, which must not exist yet.
         method: see `robopolicy list methods`; by default, the one that suits the task.
         minutes: learn for this long, instead of for --env-steps.
-        check_episodes: episodes in each check of a checkpoint, and in the final test against the base.
+        check_episodes: episodes in each check of a checkpoint, and in the final test; 256, or 64 in an outside suite.
         seed: sets the training starts, the first weights and the exploration.
         resume: continue an unfinished run in --out.
         wandb: also log to this Weights & Biases project.
@@ -76,7 +76,7 @@ def refine(
     require_positive(minutes=minutes, check_episodes=check_episodes)
     require_seed(seed)
     entry = find_task(task)[0]
-    suited = entry.method
+    suited, check_episodes = entry.method, check_episodes or 2 * entry.num_envs
     method_class, schema = _classes(method or suited)
     config = decode(schema, entry.refining, settings)
     require_startable(Path(out), resume)

@@ -132,10 +132,10 @@ def twin_camera(
     marks = np.array([numbers("--point", text, ("column", "row", "x", "y", "z")) for text in point]).reshape(-1, 5)
     world = _posed(task, joints).world
     look_up("camera", camera, dict.fromkeys(world.camera_names()))
-    body = world.batch.get_data(0).body(world.model.camera(camera).bodyid[0])
-    if body.id and joints is None:
+    carrier = int(world.model.camera(camera).bodyid[0])
+    if carrier and joints is None:
         raise UserError(f"The camera '{camera}' moves with the arm, so it needs the arm's pose in --joints.")
-    places = (marks[:, 2:] - body.xpos) @ body.xmat.reshape(3, 3)
+    places = (marks[:, 2:] - world.batch.xpos[0, carrier]) @ world.batch.xmat[0, carrier].reshape(3, 3)
     found.cameras[camera], seen = fit_camera(marks[:, :2], places, (frame.shape[0], frame.shape[1]), fovy)
     misses = np.linalg.norm(seen - marks[:, :2], axis=1)
     if misses.max() > _WORST_MISS * len(frame):

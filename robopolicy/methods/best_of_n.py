@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from robopolicy.contracts import Observation
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
-from robopolicy.policy.method import Memo, Method, OffPolicy, Transitions
+from robopolicy.policy.method import Memo, Method, OffPolicy, Patience, Transitions
 from robopolicy.policy.wrappers import BestOfN, BestOfNConfig
 from robopolicy.recipes import Amount, Count, Fraction, Rate, doc
 
@@ -22,6 +22,7 @@ from robopolicy.recipes import Amount, Count, Fraction, Rate, doc
 class Config(BestOfNConfig, frozen=True, kw_only=True):
     env_steps: Annotated[Count, doc("Control steps to learn from.")] = 800_000
     num_envs: Annotated[Count, doc("Environments simulated at once.")] = 128
+    patience: Patience = 0.0
     gamma: Annotated[Fraction, doc("Discount for each control step.")] = 0.985
     precision: Annotated[Precision, doc("auto, bf16 or fp32; auto takes bf16 where the hardware has it.")] = "auto"
     learning_rate: Annotated[Rate, doc("Adam's rate at the start.")] = 1e-3

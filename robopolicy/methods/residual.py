@@ -17,7 +17,7 @@ from robopolicy.contracts import Observation
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
 from robopolicy.policy.layers import RunningStandardizer, mlp
-from robopolicy.policy.method import Memo, Method, OffPolicy, Transitions
+from robopolicy.policy.method import Memo, Method, OffPolicy, Patience, Transitions
 from robopolicy.policy.wrappers import Residual, ResidualConfig
 from robopolicy.recipes import Count, Fraction, Rate, doc
 
@@ -25,6 +25,7 @@ from robopolicy.recipes import Count, Fraction, Rate, doc
 class Config(ResidualConfig, frozen=True, kw_only=True):
     env_steps: Annotated[Count, doc("Control steps to learn from.")] = 1_500_000
     num_envs: Annotated[Count, doc("Environments simulated at once.")] = 128
+    patience: Patience = 0.0
     gamma: Annotated[Fraction, doc("Discount for each control step.")] = 0.99
     precision: Annotated[Precision, doc("auto, bf16 or fp32; auto takes bf16 where the hardware has it.")] = "auto"
     learning_rate: Annotated[Rate, doc("The critic's rate at the start.")] = 1e-3

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Annotated, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from robopolicy.contracts import Observation
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
+from robopolicy.recipes import Amount, doc
+
+Patience = Annotated[Amount, doc("End a training episode at this many times a typical success's length; 0 never.")]
 
 type Memo = dict[str, Tensor]
 """Whatever a method worked out while acting and wants back when it learns, with one row an environment."""
@@ -56,6 +59,9 @@ class LoopSettings(Protocol):
 
     @property
     def num_envs(self) -> int: ...
+
+    @property
+    def patience(self) -> float: ...
 
     @property
     def gamma(self) -> float: ...

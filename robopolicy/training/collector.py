@@ -13,6 +13,8 @@ from robopolicy.evaluation.rollouts import Player
 from robopolicy.policy.method import Memo, Method, Transitions
 from robopolicy.seeds import Purpose, episode_seeds
 
+_FEWEST_SUCCESSES = 3  # from which to tell how long one takes
+
 
 class Collector:
     def __init__(self, task: Task, method: Method, seed: int, episodes: int = 0, env_steps: int = 0) -> None:
@@ -22,6 +24,8 @@ class Collector:
         self.recent_successes: deque[bool] = deque(maxlen=500)
         self._method, self._seed = method, seed
         self._player, self._ids = Player(task, method.policy), all_ids(task.num_envs)
+        self._lengths = np.zeros(task.num_envs, np.int64)
+        self._successful_lengths: deque[int] = deque(maxlen=100)
         self._state, self._chunks, self._memo = self._decide(self._start(self._ids))
 
     def play_round(self, wait: Callable[[], object] = lambda: None) -> Transitions:
@@ -33,11 +37,14 @@ class Collector:
         played = self._player.play(self._ids, self._chunks.cpu().numpy())
         self.env_steps += int(played.steps.sum())
         self.diverged += int(played.diverged.sum())
-        self.recent_successes.extend(played.success[played.ended])
+        self._lengths += played.steps
+        self._successful_lengths.extend(self._lengths[played.success])
+        over = played.ended | (self._lengths > self._longest())
+        self.recent_successes.extend(played.success[over])
 
         # One batch holds every next observation, which is the true last one where an episode ended, and after those
         # the first observations of the episodes that replace them.
-        ended = self._ids[played.ended]
+        ended = self._ids[over]
         following = Observation.join([self.observation(), self._start(ended)]) if len(ended) else self.observation()
         wait()
         state, chunks, memo = self._decide(following)
@@ -46,7 +53,7 @@ class Collector:
             action=policy.normalizer.to_unit(policy.tensor(played.actions), self._state),
             reward=policy.tensor(played.rewards @ gamma ** np.arange(played.rewards.shape[1])),
             discount=policy.tensor(gamma**played.steps * ~played.terminated),
-            ended=policy.tensor(played.ended).bool(),
+            ended=policy.tensor(over).bool(),
             next_memo={name: value[:count] for name, value in memo.items()},
         )
         rows = self._ids.copy()
@@ -59,7 +66,13 @@ class Collector:
         """What every environment sees now."""
         return self._player.observation(self._ids)
 
+    def _longest(self) -> float:
+        """Cutting an episode short is a time-out like any other, so it biases no value."""
+        patience, lengths = self._method.config.patience, self._successful_lengths
+        return patience * float(np.median(lengths)) if patience and len(lengths) >= _FEWEST_SUCCESSES else np.inf
+
     def _start(self, ids: Ints) -> Observation:
+        self._lengths[ids] = 0
         self._player.start(ids, episode_seeds(Purpose.TRAIN, self._seed, len(ids), first=self.episodes))
         self.episodes += len(ids)
         return self._player.observation(ids)

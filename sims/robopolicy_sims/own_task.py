@@ -18,7 +18,9 @@ from robopolicy_sims.so101.task import first_pose, fit_out
 from robopolicy_sims.world import Settings, World
 
 _Number = Annotated[float, msgspec.Meta(ge=-1e4, le=1e4)]
-_Range = _Number | tuple[_Number, _Number]
+_Range = (
+    _Number | Annotated[tuple[_Number, ...], msgspec.Meta(min_length=2, max_length=2)]
+)  # msgspec crashes on a pair here
 _TRIES = 32  # for a place that is clear of the objects before it
 
 

@@ -37,7 +37,7 @@ class Thing(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """
 
     shape: Literal["box", "cylinder", "sphere"] = "box"
-    size: Length | tuple[Length, Length, Length] = 0.025
+    size: Length | Annotated[tuple[Length, ...], msgspec.Meta(min_length=3, max_length=3)] = 0.025
     colour: tuple[_Share, _Share, _Share] = (0.85, 0.15, 0.12)
     mass: Annotated[float, msgspec.Meta(gt=0, le=100)] = 0.015
     kind: Literal["free", "fixed", "mark"] = "free"

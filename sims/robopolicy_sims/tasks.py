@@ -15,7 +15,8 @@ class Entry(NamedTuple):
     summary: str
     method: str = "residual"  # the RL method that refines it best
     expert: str | None = None  # "module:class", built from the task
-    refining: Mapping[str, int] = {}  # settings of `refine` that suit it better than the method's own
+    num_envs: int = 128  # that are worth simulating at once
+    refining: Mapping[str, float] = {}  # settings of `refine` that suit it better than the method's own
 
 
 def _so101(module: str, name: str, summary: str) -> Entry:
@@ -43,8 +44,8 @@ TASKS = {
 
 def _outside(summary: str, expert: str | None = None) -> Entry:
     """Each environment takes tens of MB, and steps several times slower than ours."""
-    refining = {"num_envs": 32, "env_steps": 600_000}
-    return Entry("robopolicy_sims.outside.task:OutsideTask", summary, expert=expert, refining=refining)
+    refining = {"num_envs": 32, "env_steps": 200_000, "updates_per_chunk": 0.4, "patience": 2}
+    return Entry("robopolicy_sims.outside.task:OutsideTask", summary, expert=expert, num_envs=32, refining=refining)
 
 
 FAMILIES = {

@@ -1,7 +1,11 @@
 """LeRobot's ACT and diffusion checkpoints, written by LeRobot itself."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,3 +129,21 @@ def test_real_checkpoint_folders_that_cannot_run_say_why(shared_data, cli):
     }.items():
         folder = next((shared_data / "checkpoint_configs" / name).rglob("config.json")).parent
         assert cli("eval", folder, "--task", TASK).refused(words)
+
+
+def test_lerobot_eval_runs_our_tasks(checkpoints, tmp_path):
+    flags = {
+        "policy.path": checkpoints["act"][0],
+        "policy.pretrained_backbone_weights": "null",
+        "env.discover_packages_path": "robopolicy_sims.lerobot_env",
+        "env.type": "robopolicy",
+        "env.task": "so101-reach",
+        "env.image_size": 32,
+        "eval.n_episodes": 1,
+        "eval.batch_size": 1,
+        "output_dir": tmp_path,
+    }
+    command = [Path(sys.executable).with_name("lerobot-eval"), *(f"--{name}={value}" for name, value in flags.items())]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert json.loads((tmp_path / "eval_info.json").read_text())["overall"]["n_episodes"] == 1

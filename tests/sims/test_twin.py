@@ -69,15 +69,15 @@ def test_a_camera_is_recovered_from_points_marked_in_its_frame(cli, tmp_path, ca
     task.reset(ONE, ONE, np.array([joints], float))
     frame = task.observe(ONE).images[camera][0, 0]
     cv2.imwrite(str(tmp_path / "frame.png"), frame[..., ::-1])
-    view, depth = task.world.batch.get_data(0).camera(camera), task.world.depth(camera, size, ONE)[0]
+    view, depth = task.world.batch.camera(camera), task.world.depth(camera, size, ONE)[0]
     points, focal = [], 120 / np.tan(np.radians(30))
     for (column, row), nearer in zip(
         ((40, 200), (280, 210), (60, 90), (270, 80), (150, 150)), (1, 1, 1, 1, 0.6), strict=True
     ):
-        ray = view.xmat.reshape(3, 3) @ [(column - 159.5) / focal, (119.5 - row) / focal, -1]
+        ray = view.xmat[0].reshape(3, 3) @ [(column - 159.5) / focal, (119.5 - row) / focal, -1]
         points += [
             "--point",
-            ",".join(map(str, [column, row, *(view.xpos + nearer * depth[row, column] * ray).round(4)])),
+            ",".join(map(str, [column, row, *(view.xpos[0] + nearer * depth[row, column] * ray).round(4)])),
         ]
 
     words = ["twin", "camera", tmp_path / "frame.png", "--camera", camera, "--out", tmp_path / "twin.json"]
