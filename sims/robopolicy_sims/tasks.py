@@ -44,7 +44,7 @@ TASKS = {
 
 def _outside(summary: str, expert: str | None = None) -> Entry:
     """Each environment takes tens of MB, and steps several times slower than ours."""
-    refining = {"num_envs": 32, "env_steps": 200_000, "updates_per_chunk": 0.4, "patience": 2}
+    refining = {"num_envs": 32, "env_steps": 150_000, "updates_per_chunk": 0.4, "patience": 2}
     return Entry("robopolicy_sims.outside.task:OutsideTask", summary, expert=expert, num_envs=32, refining=refining)
 
 

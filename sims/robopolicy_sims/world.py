@@ -19,6 +19,7 @@ from robopolicy_sims.looks import plain_looks
 from robopolicy_sims.randomization import DISTRACTORS, Randomizer
 from robopolicy_sims.raycast import RayCaster
 from robopolicy_sims.twin.file import read_twin
+from robopolicy_sims.warp_physics import WarpPhysics
 
 _FASTEST = 1e4  # metres or radians a second; a simulation beyond it has diverged
 _TYPICAL_RADIUS = 0.0125  # metres; turns an object's spin into the speed of its faces
@@ -30,6 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reward: Annotated[Literal["sparse", "dense"], doc("sparse or dense.")] = "sparse"
     arm: Annotated[str, doc("An MJCF file, in place of our SO-101 of boxes.")] = ""
     renderer: Annotated[Renderer, doc("raycast, or opengl for meshes and textures.")] = "raycast"
+    physics: Annotated[Literal["mujoco", "warp"], doc("mujoco, or warp for MuJoCo Warp.")] = "mujoco"
 
 
 class Painter(Protocol):
@@ -78,6 +80,7 @@ class World:
         self.model = model = scenes.compile_scene(scene, fps)
         self.batch = batch = Batch(model, num_envs, min(threads, num_envs) if num_envs > 1 else 1)
         mujoco.set_mjcb_time(None)  # MuJoCo's profiler reads the clock so often that it costs a tenth of a step.
+        self._physics = WarpPhysics(batch) if settings.physics == "warp" else batch
         self._substeps = round(1 / (fps * model.opt.timestep))
         self._places, self._axes, self._motion, self._sensed = batch.xpos, batch.xmat, batch.cvel, batch.sensordata
         self.touches = np.zeros((num_envs, len(things), len(feelers)), bool)
@@ -124,7 +127,7 @@ class World:
         self.drives.command(ids, goals)
         failed: Ints = ids[:0]
         try:
-            self.batch.step(ids, self._substeps)
+            self._physics.step(ids, self._substeps)
         except SimulationError as error:
             failed = error.ids
         diverged = ~(np.abs(self.batch.qvel[ids]).max(axis=1) < _FASTEST)
