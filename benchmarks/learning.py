@@ -49,13 +49,13 @@ def demo(folder: Path, seed: int) -> dict:
 
 
 def clone_and_refine(
-    folder: Path, seed: int, task: str, recipe: str, gather: list, test: list, refining: tuple = ()
+    folder: Path, seed: int, task: str, recipe: list, gather: list, test: list, refining: tuple = ()
 ) -> dict:
     """`gather` is the command that makes folder/data, and `test` are the flags of `eval`."""
     cloned, refined = folder / "bc", folder / "refined"
     steps = {
         "data": run(*gather),
-        "train": run("train", recipe, "--data", folder / "data", "--out", cloned, "--seed", seed),
+        "train": run("train", *recipe, "--data", folder / "data", "--out", cloned, "--seed", seed),
         "refine": run("refine", cloned, "--task", task, "--out", refined, "--seed", seed, *refining),
         "eval": run("eval", cloned, refined, "--seed", seed, *test),
     }
@@ -70,17 +70,18 @@ def results(job: str, folder: Path, seed: int, source: Path, tasks: list[str]) -
         yield demo(folder, seed)
     elif job == "pusht":
         convert = ["data", "convert", source, folder / "data", "--fps", 10]
-        yield clone_and_refine(folder, seed, "pusht", "pusht", convert, ["--task", "pusht", "--episodes", 500])
+        yield clone_and_refine(folder, seed, "pusht", ["pusht"], convert, ["--task", "pusht", "--episodes", 500])
     elif job == "meshes":
         task, unseen = "so101-pick-place,randomize=1", f"so101-pick-place,arm={source},renderer=opengl"
-        collect = ["collect", task, "--out", folder / "data", "--episodes", 200, "--seed", seed]
-        yield clone_and_refine(folder, seed, task, "flow", collect, ["--task", unseen, "--episodes", 200])
+        collect = ["collect", task, "--out", folder / "data", "--episodes", 400, "--seed", seed]
+        recipe, test = ["flow", "--steps", 7000], ["--task", unseen, "--episodes", 100]
+        yield clone_and_refine(folder, seed, task, recipe, collect, test, ("--patience", 2, "--check-episodes", 128))
     else:
         run("setup", "metaworld")
         for name in tasks:
             task = f"metaworld:{name}"
             collect = ["collect", task, "--out", folder / name / "data", "--episodes", 10, "--seed", seed]
-            yield clone_and_refine(folder / name, seed, task, "flow", collect, ["--task", task, "--episodes", 100])
+            yield clone_and_refine(folder / name, seed, task, ["flow"], collect, ["--task", task, "--episodes", 100])
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ Each figure comes from its own process. uv installs the peers that need other ve
 """
 
 import json
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -58,14 +59,52 @@ def steps_grasping() -> float:
     return rate(lambda: sum(outcome.steps for outcome in run_episodes(task, expert, ids)))
 
 
-def steps_so101_nexus() -> float:
+def simulated_seconds(cameras: dict | None = None) -> float:
+    """Through Gymnasium, replaying the expert's actions: about half of the steps have the cube in the jaws."""
+    import gymnasium
+
+    from robopolicy.contracts import Observation
+    from robopolicy_sims import make_expert
+
+    envs = gymnasium.make_vec(f"robopolicy/{TASK}-v0", num_envs=256, cameras=cameras or {}, threads=CORES)
+    expert, seen, actions, ids = make_expert(TASK), envs.reset(seed=0)[0], [], np.arange(256)
+    for step in range(80):
+        frame = Observation(seen["state"][:, None], {}, seen["sim_state"], ids, np.full(256, step))
+        actions.append(expert.sample(frame)[:, 0, 0])
+        seen = envs.step(actions[-1])[0]
+
+    def replay() -> int:
+        envs.reset(seed=0)
+        return sum(len(envs.step(action)[1]) for action in actions)
+
+    return rate(replay) / 30
+
+
+def simulated_seconds_camera() -> float:
+    return simulated_seconds({"wrist": (96, 96)})
+
+
+def nexus_alone(camera: bool) -> float:
     import gymnasium
     import so101_nexus.mujoco  # noqa: F401
+    from so101_nexus import PickAndPlaceV2Config, observations
 
-    environment = gymnasium.make("MuJoCoPickLift-v1")
+    config = PickAndPlaceV2Config()
+    config.observations += [observations.WristCamera(width=96, height=96)] * camera
+    environment = gymnasium.make("MuJoCoPickAndPlace-v2", config=config).unwrapped
     environment.reset(seed=0)
-    still = np.zeros(environment.action_space.shape, np.float32)
-    return rate(lambda: bool(environment.unwrapped.step(still)))
+    still = environment.data.ctrl.astype(np.float32)
+    return rate(lambda: bool(environment.step(still))) / 50
+
+
+def simulated_seconds_nexus(camera: bool = False) -> float:
+    """At its best: one process on each core with nothing sent between them, and an arm that holds still."""
+    with multiprocessing.Pool(CORES) as pool:
+        return sum(pool.map(nexus_alone, [camera] * CORES))
+
+
+def simulated_seconds_camera_nexus() -> float:
+    return simulated_seconds_nexus(camera=True)
 
 
 def frames() -> float:
@@ -146,7 +185,10 @@ MEASURES = {
         steps,
         steps_with_ten_times_the_environments,
         steps_grasping,
-        steps_so101_nexus,
+        simulated_seconds,
+        simulated_seconds_nexus,
+        simulated_seconds_camera,
+        simulated_seconds_camera_nexus,
         frames,
         training_samples,
         training_samples_lerobot,
@@ -154,10 +196,16 @@ MEASURES = {
         rl_updates_sb3_sac,
     )
 }
-PYTHONS = {
-    "steps_so101_nexus": ["uv", "run", "-q", "--isolated", "--no-project", "--with", "so101-nexus", "python"],
-    "rl_updates_sb3_sac": ["uv", "run", "-q", "--no-sync", "--with", "stable-baselines3", "python"],
-}
+
+
+def python_for(name: str) -> list[str]:
+    import robopolicy
+
+    if name.endswith("nexus"):
+        return [robopolicy.setup("nexus").python]
+    return (
+        ["uv", "run", "-q", "--no-sync", "--with", "stable-baselines3", "python"] if "sb3" in name else [sys.executable]
+    )
 
 
 def main() -> None:
@@ -176,17 +224,21 @@ def main() -> None:
                     "taskset",
                     "-c",
                     ",".join(map(str, cores)),
-                    *PYTHONS.get(name, [sys.executable]),
+                    *python_for(name),
                     __file__,
                     "--child",
                     name,
                 ]
-                environment = os.environ | {"ROBOPOLICY_CACHE": scratch, "OMP_NUM_THREADS": str(len(cores))}
+                environment = os.environ | {
+                    "ROBOPOLICY_CACHE": scratch,
+                    "OMP_NUM_THREADS": str(len(cores)),
+                    "MUJOCO_GL": "osmesa",
+                }
                 run = subprocess.run(command, env=environment, capture_output=True, text=True)
                 if run.returncode:
                     sys.exit(f"{name} failed:\n{run.stderr[-2000:]}")
                 figures.append(json.loads(run.stdout.splitlines()[-1]))
-            print(f"{name:40}{figures[0][0]:10.0f}{figures[1][0]:10.0f}{figures[1][1]:10.0f}", flush=True)
+            print(f"{name:40}{figures[0][0]:10.5g}{figures[1][0]:10.5g}{figures[1][1]:10.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import cv2
 import msgspec
@@ -140,14 +140,14 @@ def twin_camera(
     misses = np.linalg.norm(seen - marks[:, :2], axis=1)
     if misses.max() > _WORST_MISS * len(frame):
         raise UserError(
-            f"The best camera misses --point {point[misses.argmax()]} by {misses.max():.0f} pixels. Check the points."
+            f"The fit misses --point {point[int(misses.argmax())]} by {misses.max():.0f} pixels. Check the points."
         )
     with atomic_path(Path(out)) as scratch, atomic_path(overlay) as picture:
         write_json(scratch, found)
         view = _posed(task, joints, twin=str(scratch)).world.render(
             camera, (frame.shape[0], frame.shape[1]), all_ids(1)
         )
-        cv2.imwrite(str(picture), _overlaid(frame, view[0], marks[:, :2], seen)[..., ::-1])
+        cv2.imwrite(str(picture), _overlaid(np.asarray(frame, np.uint8), view[0], marks[:, :2], seen)[..., ::-1])
     return Aimed(str(out), str(overlay), found.cameras[camera], float(misses.max()))
 
 
@@ -166,9 +166,11 @@ def _recordings(data: Dataset, arm: Arm, units: ArmUnits | None) -> tuple[list[s
         note(f"The dataset lacks {', '.join(missing)}, which stays in the middle of its range and is not fitted.")
     columns, middle = [arm.names.index(joint) for joint in joints], arm.limits.mean(axis=0)
     is_gripper = (arm.limits == [[0], [100]]).all(axis=0) | ["gripper" in name for name in arm.names]
-    scale, zero = {"range": (np.ptp(arm.limits, axis=0) / 200, middle), "radians": (180 / np.pi, 0)}.get(
-        units or spec.units or "", (1, 0)
-    )
+    conversions: dict[str | None, tuple[Any, Any]] = {
+        "range": (np.ptp(arm.limits, axis=0) / 200, middle),
+        "radians": (180 / np.pi, 0),
+    }
+    scale, zero = conversions.get(units or spec.units, (1, 0))
     scale, zero = np.where(is_gripper, 1, scale)[columns], np.where(is_gripper, 0, zero)[columns]
 
     def converted(values: Floats, names: list[str]) -> Floats:
@@ -184,7 +186,7 @@ def _recordings(data: Dataset, arm: Arm, units: ArmUnits | None) -> tuple[list[s
     ]
 
 
-def _posed(task: str, joints: str | None, **settings: str) -> ArmTask:
+def _posed(task: str, joints: str | None, **settings: Any) -> ArmTask:
     simulation, one = make_task(task, 1, (), **settings), all_ids(1)
     if not isinstance(simulation, ArmTask):
         raise UserError(f"The task '{task}' has no arm of which to make a twin.")

@@ -91,7 +91,7 @@ class Drives:
         return self._to_units(self._lengths[ids] * self._control_per_length)
 
     def read(self, ids: Ints) -> Floats:
-        return self.angles(ids) + self.miscalibration[ids] + self._play[ids]
+        return np.asarray(self.angles(ids) + self.miscalibration[ids] + self._play[ids])
 
     def flaws(self, ids: Ints) -> dict[str, Floats]:
         """What a practised operator allows for: the goal that holds the true pose, less that pose, and the lag."""
@@ -112,7 +112,7 @@ class Drives:
 
     def _to_joints(self, controls: Floats) -> Floats:
         gear = self._batch.model.actuator_gear[:, 0]
-        return (controls / self._control_per_length / gear)[:, self._on_joint]
+        return np.asarray(controls / self._control_per_length / gear)[:, self._on_joint]
 
 
 def _is_servo(model: mujoco.MjModel) -> Bools:

@@ -85,7 +85,7 @@ class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
 
     def _observe(self) -> tuple[_Values, _Values]:
         frame = self.task.observe(self._ids)
-        images = {f"images.{name}": pixels[:, 0] for name, pixels in frame.images.items()}
+        images: _Values = {f"images.{name}": pixels[:, 0] for name, pixels in frame.images.items()}
         if isinstance(self.task, ArmTask):
             images |= {
                 f"depth.{name}": self.task.world.depth(name, size, self._ids) for name, size in self._depths.items()

@@ -23,7 +23,7 @@ _POSES = ("geom_xpos", "geom_xmat", "cam_xpos", "cam_xmat")
 
 
 class OpenGlPainter:
-    """A scene with no lights of its own is lit as `Looks` says, so that only the shapes differ from the ray caster's."""
+    """A scene with no lights of its own is lit as the ray caster lights it."""
 
     def __init__(self, batch: Batch, looks: Looks) -> None:
         self._poses, self._looks = {name: batch.bind(name) for name in _POSES}, looks

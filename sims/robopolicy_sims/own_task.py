@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from msgspec import field
 
 from robopolicy.arrays import Bools, Floats, Ints
 from robopolicy.calibration import JOINTS
@@ -21,6 +22,7 @@ _Number = Annotated[float, msgspec.Meta(ge=-1e4, le=1e4)]
 _Range = (
     _Number | Annotated[tuple[_Number, ...], msgspec.Meta(min_length=2, max_length=2)]
 )  # msgspec crashes on a pair here
+_FEW = msgspec.Meta(max_length=32)
 _TRIES = 32  # for a place that is clear of the objects before it
 
 
@@ -55,10 +57,8 @@ class Description(Settings, frozen=True, kw_only=True):
     fps: Annotated[int, msgspec.Meta(ge=1, le=500), doc("Control steps a second.")] = 30
     home: Annotated[tuple[_Number, ...], doc("The arm's first pose: degrees, and 0 to 100 for a gripper.")] = ()
     apart: Annotated[Length, doc("The least distance between objects at the start, in metres.")] = 0.05
-    objects: Annotated[dict[str, Placed], msgspec.Meta(max_length=32), doc("Each object, under its name.")] = {}
-    success: Annotated[
-        list[Condition], msgspec.Meta(max_length=32), doc("A list of conditions that must all hold.")
-    ] = []
+    objects: Annotated[dict[str, Placed], _FEW, doc("Each object, under its name.")] = field(default_factory=dict)
+    success: Annotated[list[Condition], _FEW, doc("A list of conditions that all hold.")] = field(default_factory=list)
 
 
 class OwnTask(ArmTask):
@@ -104,7 +104,8 @@ class OwnTask(ArmTask):
         done, closeness = np.ones(len(ids), bool), []
         for condition in self._given.success:
             number = names.index(condition.object)
-            place, shortfalls = places[:, number], [np.zeros(len(ids))]  # metres
+            place = places[:, number]
+            shortfalls: list[Floats] = [np.zeros(len(ids))]  # metres
             if condition.near is not None:
                 gap = np.linalg.norm((place - places[:, names.index(condition.near)])[:, :2], axis=1)
                 shortfalls.append(gap - condition.within)

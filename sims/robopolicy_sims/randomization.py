@@ -11,11 +11,11 @@ from robopolicy_sims.drives import Drives
 from robopolicy_sims.looks import Looks, plain_looks
 from robopolicy_sims.scene import Thing, turned
 
+_GREY = (0.3, 0.3, 0.3)
 DISTRACTORS = {
-    f"distractor{number}": Thing(kind="mark", shape=shape, size=size, colour=(0.3, 0.3, 0.3))
-    for number, (shape, size) in enumerate(
-        zip(("box", "cylinder", "box"), ((0.06, 0.03, 0.02), 0.035, (0.02, 0.02, 0.05)), strict=True)
-    )
+    "distractor_slab": Thing(kind="mark", size=(0.06, 0.03, 0.02), colour=_GREY),
+    "distractor_drum": Thing(kind="mark", shape="cylinder", size=0.035, colour=_GREY),
+    "distractor_post": Thing(kind="mark", size=(0.02, 0.02, 0.05), colour=_GREY),
 }
 _UNLIKE = 0.5  # the least distance in RGB from any object's colour to that of the arm, the table or a distractor
 
@@ -104,7 +104,7 @@ class Randomizer:
         looks.checks[ids] = np.hstack([draws.between(-30, 30, 2), darker])
 
         count = len(self._distractors)  # They stand to the sides of where the arm works.
-        side = np.sign(draws.between(-1, 1, count)) * draws.between(0.15, 0.22, count)
-        places = np.stack([draws.between(0.08, 0.34, count), side], axis=2)
+        side = np.sign(draws.between(-1, 1, count)) * draws.between(0.14, 0.18, count)
+        places = np.stack([draws.between(0.04, 0.26, count), side], axis=2)
         self._batch.mocap_pos[np.ix_(ids, self._distractors, [0, 1])] = places
         self._batch.mocap_quat[np.ix_(ids, self._distractors)] = turned(draws.between(0, np.pi, count))

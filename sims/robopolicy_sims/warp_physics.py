@@ -15,7 +15,14 @@ from robopolicy.errors import UserError, import_extra
 
 _INPUTS, _STATE = ("ctrl", "mocap_pos", "mocap_quat"), ("qpos", "qvel", "act", "qacc_warmstart")
 _VARIED = (
-    *("actuator_gainprm", "actuator_biasprm", "actuator_forcerange", "dof_damping", "dof_frictionloss", "dof_invweight0"),
+    *(
+        "actuator_gainprm",
+        "actuator_biasprm",
+        "actuator_forcerange",
+        "dof_damping",
+        "dof_frictionloss",
+        "dof_invweight0",
+    ),
     *("body_mass", "body_inertia", "body_subtreemass", "body_invweight0", "geom_friction", "pair_friction"),
 )
 _MOST_CONTACTS, _MOST_CONSTRAINTS = 96, 400  # in each simulation

@@ -1,3 +1,4 @@
+import ctypes.util
 import shutil
 from pathlib import Path
 
@@ -75,6 +76,7 @@ def test_our_expert_also_works_the_menageries_arm(mesh_models):
     assert sum(each.success for each in run_episodes(make_task(task, 8, ()), make_expert(task), np.arange(8))) >= 7
 
 
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="libosmesa6 is not installed")
 def test_opengl_draws_what_the_ray_caster_does_and_meshes_where_the_boxes_are(mesh_models):
     def seen(**settings):
         task, ids = make_task("so101-pick-place", 2, {"front": (96, 96), "wrist": (96, 96)}, **settings), np.arange(2)

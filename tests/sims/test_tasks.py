@@ -95,7 +95,7 @@ def test_latency_backlash_and_miscalibration_act_as_on_a_real_servo():
     task, ids = make_task("so101-reach", 4, ()), np.arange(4)
     drives = task.world.drives
     drives.backlash[2], drives.miscalibration[3] = 1, 2
-    task.reset(ids, 0 * ids, np.zeros((4, 6)) + [0, 0, 0, 0, 0, 20])
+    task.reset(ids, 0 * ids, np.tile([0.0, 0, 0, 0, 0, 20], (4, 1)))
     drives.latency[1] = 3
     pans = []
     for _ in range(12):

@@ -63,7 +63,7 @@ def test_a_camera_is_recovered_from_points_marked_in_its_frame(cli, tmp_path, ca
         (240, 320),
         [5, -20, 20, 75, 0, 20],
     )
-    hidden = CameraPose(tuple((usual.pos + [0.01, 0.01, 0.005]).tolist()), tuple(usual.quat.tolist()), 60, 4 / 3)
+    hidden = CameraPose(tuple(np.add(usual.pos, [0.01, 0.01, 0.005]).tolist()), tuple(usual.quat.tolist()), 60, 4 / 3)
     write_json(tmp_path / "hidden.json", Twin(cameras={camera: hidden}))
     task = make_task("so101-pick-place", 1, {camera: size}, twin=str(tmp_path / "hidden.json"))
     task.reset(ONE, ONE, np.array([joints], float))

@@ -45,7 +45,7 @@ class LeRobotEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         return {"agent_pos": seen["state"], "pixels": {name: seen[f"images.{name}"] for name in self._cameras}}
 
 
-@EnvConfig.register_subclass("robopolicy")  # type: ignore[untyped-decorator]
+@EnvConfig.register_subclass("robopolicy")
 @dataclass
 class RobopolicyEnv(EnvConfig):  # type: ignore[misc]
     task: str = "so101-pick-place"

@@ -25,15 +25,8 @@ def install(suite: str) -> Path:
     with filelock.FileLock(f"{folder}.lock"):
         if not _is_ready(suite):
             shutil.rmtree(folder, ignore_errors=True)
-            for words in (
-                ["venv", "--no-project", "--python", sys.executable, folder],
-                ["pip", "install", "--compile-bytecode", "--python", folder, *packages],
-            ):
-                done = subprocess.run(
-                    [find_uv_bin(), "--quiet", *words], cwd=folder.parent, capture_output=True, text=True
-                )
-                if done.returncode:
-                    raise UserError(f"{suite} could not be installed: {' '.join(done.stderr.split())[-600:]}")
+            _uv(folder, "venv", "--no-project", "--python", sys.executable, folder)
+            _uv(folder, "pip", "install", "--compile-bytecode", "--python", folder, *packages)
             (folder / "ready").write_text(" ".join(packages))
     return python_for(suite)
 
@@ -51,3 +44,9 @@ def _folder(suite: str) -> Path:
 def _is_ready(suite: str) -> bool:
     mark = _folder(suite) / "ready"
     return mark.is_file() and mark.read_text() == " ".join(SUITES[suite])
+
+
+def _uv(folder: Path, *words: Path | str) -> None:
+    done = subprocess.run([find_uv_bin(), "--quiet", *words], cwd=folder.parent, capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"{folder.name} could not be installed: {' '.join(done.stderr.split())[-600:]}")

@@ -32,7 +32,7 @@ class OutsideTask:
         options = {name: yaml.safe_load(str(value)) for name, value in request.settings.items()}
         count = min(request.num_envs, request.threads or os.cpu_count() or 1)
         in_process = request.name.startswith("gym:")
-        self.hosts = (
+        self.hosts: list[_Here | _Away] = (
             [_Here(request.name, options)] if in_process else [_Away(request.name, options) for _ in range(count)]
         )
         known = self.hosts[0].call("describe")()

@@ -145,6 +145,7 @@ def _serve(connection: Connection) -> None:
     """Answers each (method, arguments) with (error, result), until our own parent process closes the pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     environments = Environments(*connection.recv())
+    reply: tuple[str | None, Any]
     try:
         while True:
             method, arguments = connection.recv()

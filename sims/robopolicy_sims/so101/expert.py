@@ -82,7 +82,7 @@ class Carrier(Expert):
         """To the cube's nearest faces, but never so that the wrist winds far round."""
         turn, tool = angle(known["cube_turn"]) / 4, known["tool"]
         roll = heading + turn - np.arctan2(tool[:, 1], tool[:, 0] - PAN_AXIS)
-        return turn - np.pi / 2 * np.sign(roll) * (np.abs(roll) > 1.3)
+        return np.asarray(turn - np.pi / 2 * np.sign(roll) * (np.abs(roll) > 1.3))
 
     def carry(self, known: Facts) -> tuple[Floats, Floats]:
         """The move and the turn while it holds the cube."""

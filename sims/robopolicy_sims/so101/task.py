@@ -104,7 +104,7 @@ class CubeTask(So101Task):
         return done, 0.3 * in_hand + 0.5 * nearness(off_spot) + 0.2 * done
 
     def measure(self, ids: Ints) -> tuple[Floats, Floats, Bools, Bools]:
-        """The cube's and the spot's places, what touches the cube (arm, fixed jaw, moving jaw), and whether it rests."""
+        """The cube's and spot's places, what touches the cube (arm, fixed jaw, moving jaw), and whether it rests."""
         world, rows, cube = self.world, np.arange(len(ids)), self.cube[ids]
         places, touches = world.places(ids), world.touches[ids, cube]
         self.was_lifted[ids] |= (places[rows, cube, 2] - self.grip_height > _LIFTED) & touches[:, 1:].all(axis=1)

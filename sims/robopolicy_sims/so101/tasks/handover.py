@@ -24,7 +24,7 @@ _AIRBORNE, _TOLERANCE = 0.008, 0.015
 
 
 class Handover(So101Task):
-    """Success: the bar passed from hand to hand in the air, and rests within 15 mm of the spot with both arms off it."""
+    """Success: the bar passed from hand to hand in the air, and rests within 15 mm of the spot with no arm on it."""
 
     instruction = "Hand the red bar over, and put it on the green spot."
     seconds = 16
