@@ -17,6 +17,7 @@ from robopolicy.training.replay import Replay
 from robopolicy.training.tracking import read_log
 from robopolicy_datasets.episode import Episode
 from robopolicy_datasets.writer import write_dataset
+from robopolicy_sims import make_task
 
 SPEC = Spec(state=("sign", "time"), action=("push",), fps=10, sim_state=("time",))
 
@@ -89,14 +90,14 @@ def test_each_method_learns_across_an_interruption_and_exports(method, base, tmp
     monkeypatch.setattr(refinement, "CHECKPOINT_SECONDS", 0.05)
     play_round, first_counts = Collector.play_round, []
 
-    def interrupted(collector):
+    def interrupted(collector, wait):
         if collector.env_steps > 7000 and (tmp_path / "run" / "checkpoint.safetensors").exists():
             raise KeyboardInterrupt
-        return play_round(collector)
+        return play_round(collector, wait)
 
-    def counted(collector):
+    def counted(collector, wait):
         first_counts.append(collector.env_steps)
-        return play_round(collector)
+        return play_round(collector, wait)
 
     monkeypatch.setattr(Collector, "play_round", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -130,7 +131,7 @@ def test_a_refined_policy_can_be_refined_again_and_its_base_never_changes(base, 
 
 def test_a_transition_counts_the_steps_taken_and_ends_on_the_true_last_observation(base):
     method = residual.ResidualLearning(robopolicy.load(base), residual.Config(gamma=0.9), sim_state_size=1)
-    collector = Collector(Toy(64, {}, 1), method, seed=0)
+    collector = Collector(make_task("toy", 64), method, seed=0)
     first, second, third = (collector.play_round() for _ in range(3))
     assert not first.ended.any() and not first.reward.any() and first.discount.tolist() == pytest.approx([0.81] * 64)
 
@@ -140,6 +141,13 @@ def test_a_transition_counts_the_steps_taken_and_ends_on_the_true_last_observati
     assert second.discount[~won].tolist() == pytest.approx([0.9] * int((~won).sum()))  # A time-out still bootstraps.
     assert (second.next_memo["sim_state"] == 3).all() and (third.memo["sim_state"] == 0).all()
     assert (collector.env_steps, collector.episodes) == (64 * 5, 128)
+
+
+def test_patience_cuts_long_episodes_short_as_time_outs(base):
+    method = residual.ResidualLearning(robopolicy.load(base), residual.Config(patience=0.5), sim_state_size=1)
+    collector = Collector(make_task("toy", 64), method, seed=0)
+    before_any_success, _, after = (collector.play_round() for _ in range(3))
+    assert not before_any_success.ended.any() and after.ended.all() and after.discount.all()
 
 
 def test_the_chunk_critic_converges_to_the_discounted_return(base):
