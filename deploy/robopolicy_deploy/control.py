@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import select
 import signal
 import time
 from collections.abc import Callable
@@ -36,9 +37,9 @@ def run_control(link: Link, connect: Callable[[Spec], Robot], spec: Spec, poses:
 
     period, deadline = 1 / spec.fps, time.monotonic()
     while not (ending and controller.at_rest):
-        time.sleep(max(0.0, deadline - time.monotonic()))
-        if ending or not _take_messages(link, controller):
+        if ending or not _take_messages(link, controller, deadline):
             ending.append(QUIT)
+            time.sleep(max(0.0, deadline - time.monotonic()))
             controller.obey("stop")
         now = time.monotonic()
         tick = controller.tick(now, lateness=now - deadline)
@@ -48,9 +49,9 @@ def run_control(link: Link, connect: Callable[[Spec], Robot], spec: Spec, poses:
         deadline = (deadline if now - deadline < period / 4 else now) + period
 
 
-def _take_messages(link: Link, controller: Controller) -> bool:
-    """Returns whether to go on."""
-    while link.connection.poll():
+def _take_messages(link: Link, controller: Controller, deadline: float) -> bool:
+    """As they come, until the deadline, since a command can take milliseconds on the bus. Returns whether to go on."""
+    while select.select([link.connection], [], [], max(0.0, deadline - time.monotonic()))[0]:
         try:
             message = link.connection.recv()
         except (EOFError, OSError):

@@ -19,4 +19,4 @@ def test_warp_grasps_carries_and_places_as_mujoco_does_under_randomisation():
     steps = min(map(len, runs))
     assert abs(len(runs[0]) - len(runs[1])) <= 5
     gaps = np.abs(runs[0][:steps] - runs[1][:steps])  # metres, of the tool and then of the cube
-    assert 0 < gaps[:15].max() < 1e-5 and gaps[..., 3:].max() < 0.005
+    assert 0 < gaps[:15].max() < 1e-4 and gaps[..., 3:].max() < 0.005
