@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from statistics import median
 from threading import Thread
 
+import psutil
 from memory import MemoryWatch
 
 import robopolicy
@@ -69,6 +70,7 @@ def main() -> None:
             memory = MemoryWatch(daemon.pid, period=2)
             while not socket.exists() and daemon.poll() is None:
                 time.sleep(0.2)
+            stolen = psutil.cpu_times().steal
             until = time.monotonic() + 60 * (arguments.minutes or 0)
             while time.monotonic() < until if arguments.minutes else len(outcomes) < arguments.episodes:
                 try:
@@ -94,6 +96,7 @@ def main() -> None:
             name: getattr(status, name)
             for name in ("ticks", "lateness_p99_ms", "lateness_max_ms", "inference_ms", "pace")
         },
+        "stolen_seconds": round(psutil.cpu_times().steal - stolen, 1),  # by the host of a virtual machine
         "peak_resident_mb": memory.peak_mb,
         "peak_proportional_mb": round(max(sample[2] for sample in samples)),
         "resident_mb_by_sixth": [round(median(s[1] for s in samples[part * sixth :][:sixth])) for part in range(6)],

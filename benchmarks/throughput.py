@@ -8,7 +8,6 @@ Each figure comes from its own process. uv installs the peers that need other ve
 import json
 import multiprocessing
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -92,13 +91,38 @@ def nexus_alone(camera: bool) -> float:
     config = PickAndPlaceV2Config()
     config.observations += [observations.WristCamera(width=96, height=96)] * camera
     environment = gymnasium.make("MuJoCoPickAndPlace-v2", config=config).unwrapped
+    episode = np.load(Path(os.environ["ROBOPOLICY_CACHE"], "episode.npz"))
+    goals, grasped = episode["goals"][np.arange(len(episode["goals"]) * 50 // 30) * 30 // 50], []
     environment.reset(seed=0)
-    still = environment.data.ctrl.astype(np.float32)
-    return rate(lambda: bool(environment.step(still))) / 50
+
+    def step() -> int:
+        number = len(grasped) % len(goals)
+        if number == 0:  # Its arm and cube are put where ours were, without the cost of a reset.
+            environment.data.qpos[:13], environment.data.qvel[:] = episode["start"], 0
+        grasped.append(environment.step(goals[number])[4]["is_grasped"])
+        return 1
+
+    steps = rate(step)
+    assert camera or np.mean(grasped) > 0.2, "It did not grasp the cube."
+    return steps / 50
+
+
+def save_episode(path: Path) -> None:
+    """One of our expert's, in radians, for so101-nexus to replay."""
+    from robopolicy.evaluation.recording import EpisodeRecorder
+    from robopolicy.evaluation.rollouts import run_episodes
+    from robopolicy_sims import make_expert
+    from robopolicy_sims.so101.kinematics import to_radians
+
+    task, ids = started_task(1, {})
+    start, recorder = task.world.batch.qpos[0].copy(), EpisodeRecorder(task)
+    list(run_episodes(task, make_expert(TASK), ids, recorder))
+    goals = to_radians(np.concatenate([step.action for step in recorder.recordings[0].steps]))
+    np.savez(path, start=start, goals=goals.astype(np.float32))
 
 
 def simulated_seconds_nexus(camera: bool = False) -> float:
-    """At its best: one process on each core with nothing sent between them, and an arm that holds still."""
+    """At its best: one process on each core with nothing sent between them."""
     with multiprocessing.Pool(CORES) as pool:
         return sum(pool.map(nexus_alone, [camera] * CORES))
 
@@ -210,12 +234,14 @@ def python_for(name: str) -> list[str]:
 
 def main() -> None:
     if sys.argv[1:2] == ["--child"]:
-        print(json.dumps([MEASURES[sys.argv[2]](), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+        figure, status = MEASURES[sys.argv[2]](), Path("/proc/self/status").read_text()  # ru_maxrss is inherited.
+        print(json.dumps([figure, int(status.partition("VmHWM:")[2].split()[0]) / 1024]))
         return
     import robopolicy
 
     with tempfile.TemporaryDirectory() as scratch:
         robopolicy.collect(TASK, out=Path(scratch, "data"), episodes=30, image_size=96)
+        save_episode(Path(scratch, "episode.npz"))
         print(f"{'a second':40}{'1 core':>10}{f'{CORES} cores':>10}{'peak MB':>10}")
         for name in sys.argv[1:] or MEASURES:
             figures = []
