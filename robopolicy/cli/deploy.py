@@ -101,6 +101,10 @@ def deploy(
         raise UserError(
             f"--port, --calibration, --max-speed and --max-acceleration are for so101 and so100, not {robot}."
         )
+    if task and not simulated:
+        raise UserError(f"--task is for --robot sim. To say what {robot} is doing, use --instruction.")
+    if camera and simulated:
+        raise UserError("--robot sim has its task's own cameras, so it takes no --camera.")
     if simulated:
         rig = rigs.simulation(task, seed)
         episodes = episodes or (None if seconds else _SIMULATED_EPISODES)
@@ -108,6 +112,7 @@ def deploy(
         rig = rigs.so_arm(port, calibration, units, fps, max_speed, max_acceleration)
     else:
         rig = rigs.other_robot(robot, robot_config, units, fps)
+    instruction = instruction or rig.instruction
     poses = Poses(rigs.pose("--home", home, rig.spec.action), rigs.pose("--rest", rest, rig.spec.action))
     if not (record or simulated):
         record = platformdirs.user_data_path("robopolicy") / "recordings"
@@ -119,7 +124,7 @@ def deploy(
         stack.enter_context(claimed(socket_path(socket)))
         setup = Setup(
             policy=str(policy),
-            load=partial(load, task=task if simulated else None, fps=fps, instruction=instruction),
+            load=partial(load, task=task, fps=fps, instruction=instruction),
             robot=rig.spec,
             fixed_rate=simulated or fps is not None,
             connect=rig.connect,

@@ -28,6 +28,7 @@ class Rig:
     spec: Spec
     connect: Callable[[Spec], Robot]
     calibration: Calibration | None = None
+    instruction: str = ""
 
 
 def so_arm(
@@ -63,7 +64,8 @@ def simulation(task: str | None, seed: int) -> Rig:
 
     if task is None:
         raise UserError("--robot sim needs --task. `robopolicy list tasks` shows them.")
-    return Rig(make_task(task, 1).spec, partial(SimulatedRobot, partial(make_task, task, threads=1), seed))
+    sample, connect = make_task(task, 1), partial(SimulatedRobot, partial(make_task, task, threads=1), seed)
+    return Rig(sample.spec, connect, instruction=sample.instruction)
 
 
 @contextlib.contextmanager

@@ -101,6 +101,8 @@ MISTAKES = {
     "export expert --out {new}": "Exporting needs a run",
     "export {run} --out {bundle}": "already exists",
     "deploy expert --robot sim --task so101-pick-place": "simulator's state",
+    "deploy {bundle} --robot sim --task so101-lift --camera front=0": "takes no --camera",
+    "deploy {bundle} --robot so101 --task so101-lift": "use --instruction",
     "demo --out {run}": "already exists",
 }
 

@@ -17,6 +17,7 @@ import pytest
 
 import robopolicy
 from robopolicy.errors import UserError
+from robopolicy_datasets.dataset import open_dataset
 from robopolicy_sims.so101.servos import Register
 
 ON = [1] * 6
@@ -302,9 +303,11 @@ def test_a_bundle_runs_in_the_simulator_without_torch(bundle_folder, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     words = ["deploy", bundle_folder, "--robot", "sim", "--task", "so101-pick-place", "--seconds", "1", "--json"]
     program, environment = Path(sys.executable).with_name("robopolicy"), os.environ | {"PYTHONPATH": str(tmp_path)}
-    finished = subprocess.run([program, *words], capture_output=True, text=True, env=environment)
+    finished = subprocess.run([program, *words, "--record", tmp_path / "kept"], capture_output=True, env=environment)
     assert finished.returncode == 0, finished.stderr
     assert 1 <= json.loads(finished.stdout)["ticks"] <= 35
+    (recording,) = (tmp_path / "kept").iterdir()
+    assert "red cube" in open_dataset(recording).tasks[0]
 
 
 def test_the_virtual_arm_is_driven_as_it_says_and_judges_the_episode(daemon, bundle_folder):
