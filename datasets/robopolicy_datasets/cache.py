@@ -23,9 +23,13 @@ _LAYOUT = "rgb-stretch-1"  # Part of every key: change it when the same source w
 _SPARE_BYTES = 1 << 30  # The cache leaves this much of the disk for checkpoints.
 
 
-def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageSize, cache: bool = True) -> Frames:
+def load_frames(
+    path: Path, *, cameras: Sequence[str] | None, image_size: ImageSize, cache: bool = True, failures: bool = True
+) -> Frames:
     """Load a dataset with the named cameras (None for all) at `image_size`. For a few frames, skip the `cache`."""
     dataset = open_dataset(path)
+    if not failures:
+        _keep_successes(dataset)
     names = list(dataset.camera_keys if cameras is None else cameras)
     for name in names:
         look_up("camera", name, dataset.camera_keys)
@@ -42,6 +46,17 @@ def load_frames(path: Path, *, cameras: Sequence[str] | None, image_size: ImageS
         episode_ends=np.cumsum([episode.length for episode in dataset.episodes]),
         sim_state=columns[SIM_STATE] if dataset.spec.sim_state else None,
     )
+
+
+def _keep_successes(dataset: Dataset) -> None:
+    # Where none succeeded, outcomes were most likely never marked: recorders write False by default.
+    successes = list(filter(dataset.succeeded, dataset.episodes))
+    if 0 < len(successes) < len(dataset.episodes):
+        note(
+            f"Using the {len(successes)} of {len(dataset.episodes)} episodes in {dataset.root} that succeeded. "
+            "`--failures true` uses them all."
+        )
+        dataset.episodes = successes
 
 
 def _read_columns(dataset: Dataset) -> dict[str, Floats]:

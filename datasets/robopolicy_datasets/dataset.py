@@ -107,6 +107,10 @@ class Dataset:
             return np.empty((episode.length, 0))
         return self.column(episode, key).astype(np.float64)
 
+    def succeeded(self, episode: Entry) -> bool:
+        """False too where the dataset does not record outcomes."""
+        return bool((self.floats(episode, SUCCESS) > 0).any())
+
     def clip(self, episode: Entry, camera: str) -> Clip:
         """Where a camera's frames of an episode lie; `robopolicy_datasets.decoding` reads them."""
         key, fps = look_up("camera", camera, self.camera_keys), self.info.fps

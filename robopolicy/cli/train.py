@@ -75,9 +75,10 @@ def _load(paths: Sequence[Path | str], config: TrainRecipe) -> list[Frames]:
     if not paths:
         raise UserError("--data needs at least one dataset.")
     cameras = () if config.encoder == "state" else config.cameras or None
+    size = (config.image_size, config.image_size)
     datasets: list[Frames] = []
     for path in paths:
-        frames = load_frames(Path(path), cameras=cameras, image_size=(config.image_size, config.image_size))
+        frames = load_frames(Path(path), cameras=cameras, image_size=size, failures=config.failures)
         if not frames.spec.state:
             raise UserError(f"{path} has no observation.state. `robopolicy data convert` can map columns to it.")
         for other_path, other in zip(paths, datasets, strict=False):

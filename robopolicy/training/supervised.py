@@ -25,6 +25,7 @@ _WARM_UP_SHARE = 0.03
 class TrainRecipe(ClonedConfig, frozen=True, kw_only=True):
     pretrained: Annotated[bool, doc("Start a timm encoder from its published weights.")] = True
     cameras: Annotated[tuple[str, ...], doc("Cameras to use, by name; all of them if none is named.")] = ()
+    failures: Annotated[bool, doc("Where some episodes are marked as successes, clone the others too.")] = False
     image_size: Annotated[
         int, msgspec.Meta(ge=16, le=1024), doc("Images are stretched to a square of this many pixels a side.")
     ] = 64

@@ -79,6 +79,19 @@ def test_the_flow_head_keeps_both_modes(tmp_path):
     assert 0.35 < np.mean(np.abs(samples + 50) < 15) < 0.6
 
 
+@pytest.mark.parametrize(
+    ("outcomes", "flags", "cloned"),
+    [([True, False, True], [], 2), ([True, False, True], ["--failures", "true"], 3), ([False] * 3, [], 3)],
+)
+def test_failures_are_not_cloned_beside_successes(tmp_path, cli, outcomes, flags, cloned):
+    state = np.linspace(0, 1, 5, dtype=np.float32)[:, None]
+    episodes = [Episode(state=state, action=state, task="go", success=np.full(5, outcome)) for outcome in outcomes]
+    write_dataset(tmp_path / "data", Spec(state=("x",), action=("y",), fps=10), episodes)
+    result = cli("train", "flow-state", "--data", tmp_path / "data", "--out", tmp_path / "run", "--steps", 1, *flags)
+    assert f"{cloned} episodes, {5 * cloned} frames" in (tmp_path / "run/run.json").read_text()
+    assert ("2 of 3 episodes" in " ".join(result.err.split())) == (cloned == 2)
+
+
 def test_a_killed_run_resumes_to_the_same_weights_and_log(tmp_path, demonstrations, cli):
     words = [
         "train",

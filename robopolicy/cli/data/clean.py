@@ -48,7 +48,7 @@ def clean(
         out: where to write the new one.
         trim_idle: cut the frames in which the arm rests at the start and the end of each episode.
         drop: the episodes to leave out, by number.
-        drop_failed: leave out the episodes that are labelled as failures.
+        drop_failed: leave out the episodes that are not labelled as successes.
         skip_missing_videos: leave out the cameras whose videos are missing.
     """
     if not (trim_idle or drop or drop_failed):
@@ -61,7 +61,7 @@ def clean(
         if SUCCESS not in source.info.features:
             raise UserError(f"{dataset} does not say which episodes failed. Run `robopolicy data label` first.")
         rest = (episode for episode in source.episodes if episode.index not in drop)
-        dropped |= {episode.index for episode in rest if not source.column(episode, SUCCESS).any()}
+        dropped |= {episode.index for episode in rest if not source.succeeded(episode)}
     source = replace(source, episodes=[episode for episode in source.episodes if episode.index not in dropped])
     if not source.episodes:
         raise UserError(f"That would drop every episode of {dataset}.")
