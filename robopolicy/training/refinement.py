@@ -20,6 +20,8 @@ from robopolicy.training.run import CHECKPOINT_SECONDS, Run
 
 _CHECKS = 5  # evenly spaced through the budget
 _LOG_SECONDS = 2.0
+_SECOND_ROUND = 4  # times the episodes of the first
+_LEVEL_A_ROUND = 0.025  # so that the two rounds together keep the usual 0.05
 _TOO_RARE = 0.02  # a success rate under which a sparse reward teaches next to nothing
 
 
@@ -57,9 +59,6 @@ def refine(
     best = with_prefix(saved, "best.")
     started = time.monotonic() - counts.get("seconds", 0.0)
 
-    def trial(candidate: Policy, name: str = "", first: int = 0) -> Result:
-        return measure(check_task, candidate, episode_seeds(Purpose.SELECT, seed, check_episodes, first), name)
-
     def spent() -> float:
         share = (time.monotonic() - started) / (60 * minutes) if minutes else collector.env_steps / config.env_steps
         return min(share, 1.0)
@@ -71,7 +70,7 @@ def refine(
     with progress("Refining", 1.0) as advance:
         while checks <= _CHECKS:
             if spent() >= checks / _CHECKS:
-                result = trial(policy)
+                result = measure(check_task, policy, episode_seeds(Purpose.SELECT, seed, check_episodes))
                 log({"success": result.rate, "success_low": result.interval[0], "success_high": result.interval[1]})
                 if checks == 0 and result.rate < _TOO_RARE:
                     note("Warning: this policy almost never succeeds, so RL has little to go on. Add demonstrations.")
@@ -104,11 +103,26 @@ def refine(
         advance(1.0, f"{collector.env_steps:,} steps, best {best_success:.0%}")
 
     policy.load_state_dict(best)
-    before, after = trial(base, "base", first=check_episodes), trial(policy, "refined", first=check_episodes)
-    comparison = compare(before, after)
-    improved = comparison.favours == after.name
+    before, after, improved = contest(check_task, base, policy, seed, check_episodes)
     run.finish(policy if improved else base, collector.observation())
-    return Verdict(before, after, comparison, improved, collector.env_steps, time.monotonic() - started)
+    return Verdict(before, after, compare(before, after), improved, collector.env_steps, time.monotonic() - started)
+
+
+def contest(task: Task, base: Policy, refined: Policy, seed: int, episodes: int) -> tuple[Result, Result, bool]:
+    """Both policies' results, and whether the refined one is better, on starts after the `episodes` that chose it.
+
+    A lead too small to prove gets a second, larger round on new starts, lest a real gain be thrown away.
+    """
+    first = episodes
+    for count in (episodes, _SECOND_ROUND * episodes):
+        seeds = episode_seeds(Purpose.SELECT, seed, count, first)
+        before, after = measure(task, base, seeds, "base"), measure(task, refined, seeds, "refined")
+        if after.successes <= before.successes:
+            break
+        if compare(before, after).p_value < _LEVEL_A_ROUND:
+            return before, after, True
+        first += count
+    return before, after, False
 
 
 def _loop_state(counts: dict[str, float], best: dict[str, Tensor], data: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ import torch
 
 import robopolicy
 import robopolicy_sims
-from robopolicy.contracts import Observation, Step
+from robopolicy.contracts import Observation, Step, Timing
 from robopolicy.methods import METHODS, best_of_n, residual
 from robopolicy.policy.method import Transitions
 from robopolicy.seeds import uniform
@@ -119,6 +119,25 @@ def test_with_nothing_learned_a_method_acts_as_its_base_and_hands_it_back(method
     assert verdict.refined.outcomes == verdict.base.outcomes
     assert not verdict.improved and "did not beat the base" in verdict.__rich__()
     assert (tmp_path / "run" / "policy.safetensors").read_bytes() == (base / "policy.safetensors").read_bytes()
+
+
+class Lucky:
+    """Pushes the right way on a share of the starts, which `stream` picks."""
+
+    spec, timing = SPEC, Timing(1, 3, 3)
+
+    def __init__(self, share, stream):
+        self.share, self.stream = share, stream
+
+    def sample(self, observation, n=1):
+        wins = uniform(observation.episode + self.stream, 2)[:, 1] < self.share
+        return np.tile((wins * observation.state[:, -1, 0])[:, None, None, None], (1, n, 3, 1))
+
+
+@pytest.mark.parametrize(("share", "least", "most"), [(0.95, 95, 100), (0.8, 0, 5), (0.7, 0, 0)])
+def test_the_contest_keeps_a_modest_gain_and_seldom_a_false_one(share, least, most):
+    task, base, other = make_task("toy", 64), Lucky(0.8, 0), Lucky(share, 10**6)
+    assert least <= sum(refinement.contest(task, base, other, seed, 64)[2] for seed in range(100)) <= most
 
 
 def test_a_refined_policy_can_be_refined_again_and_its_base_never_changes(base, tmp_path):
