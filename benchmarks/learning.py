@@ -17,7 +17,7 @@ from pathlib import Path
 
 from memory import MemoryWatch
 
-METAWORLD = ["pick-place-v3", "push-v3", "shelf-place-v3", "peg-insert-side-v3", "sweep-into-v3"]
+METAWORLD = ["pick-place-v3", "push-v3", "shelf-place-v3", "peg-insert-side-v3", "coffee-push-v3", "sweep-into-v3"]
 
 
 def run(*words: object) -> tuple[dict, float, int]:
