@@ -84,6 +84,7 @@ class Daemon:
         self._previous: str | None = None
         self._swap: tuple[_Worker, Future[Status]] | None = None
         self._tick: Tick | None = None
+        self._tick_is_outdated = False  # by an order that was carried out since
         self._episodes = Episodes(None)
         self._asked_at = self._watchdog_at = 0.0
         self._reload_at = math.inf
@@ -181,6 +182,7 @@ class Daemon:
         if isinstance(message, Tick):
             self._on_tick(message)
         elif isinstance(message, Answer):
+            self._tick_is_outdated = True
             self._answers.popleft()(message)
         else:
             asked, self._ending, self._control_ended = self._ending, True, True
@@ -188,7 +190,7 @@ class Daemon:
                 raise UserError(f"The control process ended. {message.reason}" if self._tick else message.reason)
 
     def _on_tick(self, tick: Tick) -> None:
-        before, self._tick = self._tick, tick
+        before, self._tick, self._tick_is_outdated = self._tick, tick, False
         self.timings.add(tick)
         if tick.state == "running" and not self._camera_fault_sent and (problem := self._camera_problem()):
             self._camera_fault_sent = True
@@ -323,7 +325,7 @@ class Daemon:
         if (
             self._swap
             or self._answers
-            or self._after_tick
+            or self._tick_is_outdated
             or (self._tick and self._tick.state in ("homing", "running"))
         ):
             raise UserError("Policies are swapped between episodes, one at a time. Stop the arm first.")
