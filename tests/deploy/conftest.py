@@ -1,6 +1,7 @@
 """An arm on a bench, with switches for every fault, that fails any test in which it is dropped or overdriven."""
 
 import contextlib
+import gc
 import json
 import subprocess
 import sys
@@ -92,7 +93,9 @@ class Bench(ServoBus):
 @pytest.fixture
 def bench():
     bench = Bench()
+    gc.disable()  # The bench answers from this process, so a long collection would pass for a broken bus.
     yield bench
+    gc.enable()
     bench.close()
     assert bench.may_drop or not bench.drops
     assert all(address >= Register.TORQUE for _, address in bench.writes), "The EEPROM was written."

@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -158,6 +159,15 @@ def test_policies_are_swapped_between_episodes_and_back(daemon, arm_flags, bench
     wait_for(lambda: second.seen)
     running.ctl("stop")
     assert not first.seen and running.ctl("rollback").policy == old
+
+
+def test_a_swap_is_refused_before_the_first_tick_of_an_episode(daemon, arm_flags, scripted, served):
+    slow = scripted()
+    slow.spec = msgspec.structs.replace(slow.spec, fps=1)
+    running = daemon(address := served(slow), *arm_flags, "--start")
+    time.sleep(0.2)  # The start has been carried out by now, and no tick shows it yet.
+    with pytest.raises(UserError, match="between episodes"):
+        running.ctl("swap", address)
 
 
 def test_the_page_shows_the_arm_and_stops_it_but_not_for_another_site(
