@@ -7,17 +7,14 @@ The weights are LeRobot's initial ones, and the images are the simulator's. Both
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from learning import run
 from lerobot.datasets.lerobot_dataset import LeRobotDatasetMetadata
 from lerobot.policies import make_policy, make_policy_config, make_pre_post_processors
-from memory import MemoryWatch
 
 import robopolicy
 from robopolicy.export.tuning import seconds_for
@@ -39,12 +36,10 @@ def make_checkpoint(kind: str, folder: Path) -> None:
 
 
 def export(folder: Path) -> dict[str, object]:
-    words = ["export", folder / "checkpoint", "--data", folder / "data", "--out", folder / "bundle", "--json"]
-    started = time.monotonic()
-    with subprocess.Popen([Path(sys.executable).with_name("robopolicy"), *words], stdout=subprocess.PIPE) as process:
-        memory = MemoryWatch(process.pid)
-        exported = json.loads(process.communicate()[0])
-    return {"export_seconds": round(time.monotonic() - started), "export_peak_mb": memory.peak_mb, "export": exported}
+    exported, seconds, peak = run(
+        "export", folder / "checkpoint", "--data", folder / "data", "--out", folder / "bundle"
+    )
+    return {"export_seconds": round(seconds), "export_peak_mb": peak, "export": exported}
 
 
 def measure(kind: str, folder: Path) -> dict[str, object]:
