@@ -165,13 +165,12 @@ def _recordings(data: Dataset, arm: Arm, units: ArmUnits | None) -> tuple[list[s
     if missing := [name for name in arm.names if name not in joints]:
         note(f"The dataset lacks {', '.join(missing)}, which stays in the middle of its range and is not fitted.")
     columns, middle = [arm.names.index(joint) for joint in joints], arm.limits.mean(axis=0)
-    is_gripper = (arm.limits == [[0], [100]]).all(axis=0) | ["gripper" in name for name in arm.names]
     conversions: dict[str | None, tuple[Any, Any]] = {
         "range": (np.ptp(arm.limits, axis=0) / 200, middle),
         "radians": (180 / np.pi, 0),
     }
     scale, zero = conversions.get(units or spec.units, (1, 0))
-    scale, zero = np.where(is_gripper, 1, scale)[columns], np.where(is_gripper, 0, zero)[columns]
+    scale, zero = np.where(arm.in_degrees, scale, 1)[columns], np.where(arm.in_degrees, zero, 0)[columns]
 
     def converted(values: Floats, names: list[str]) -> Floats:
         if not np.isfinite(values).all():

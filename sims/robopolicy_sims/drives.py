@@ -14,6 +14,7 @@ class Drives:
     """A hinge speaks degrees. A gripper, or any other actuator, speaks 0 to 100 over its range.
 
     Attributes:
+        in_degrees: (A,), which of them speak degrees.
         latency: (N,) control steps before a goal takes effect.
         offset: (N, A), by which each joint settles beyond its goal.
         miscalibration: (N, A), by which both goals and readings lie above the true angle.
@@ -38,6 +39,7 @@ class Drives:
         self.last_link = int(model.jnt_bodyid[self._joints[-1]])
         in_degrees = self._on_joint & ["gripper" not in name for name in names]
         in_degrees[self._on_joint] &= model.jnt_type[self._joints] == mujoco.mjtJoint.mjJNT_HINGE
+        self.in_degrees: Bools = in_degrees
         self._control_per_unit = np.where(in_degrees, np.pi / 180, (high - low) / 100)
         self._control_at_zero = np.where(in_degrees, 0, low)
         self._control_per_length = -model.actuator_biasprm[:, 1] / model.actuator_gainprm[:, 0]

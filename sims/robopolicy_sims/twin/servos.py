@@ -44,7 +44,7 @@ class Arm:
         self._model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT
         self._batches: dict[int, tuple[Batch, Drives]] = {}
         drives = self._batch(1)[1]
-        self.names, self.limits = drives.names, drives.limits
+        self.names, self.limits, self.in_degrees = drives.names, drives.limits, drives.in_degrees
 
     def errors(self, twins: Sequence[Twin], windows: Windows) -> Floats:
         """Simulated less recorded readings: (twins, windows, steps, A)."""
