@@ -57,10 +57,7 @@ def collect(
     require_positive(episodes=episodes, image_size=image_size)
     require_unused(Path(out))
     actor, demonstrating = load(str(policy), task), str(policy) == "expert"
-    cameras = make_task(task, 1).spec.cameras
-    simulation = make_task(
-        task, min(episodes, _BATCH), dict.fromkeys(cameras, (image_size, image_size)) if image_size else cameras
-    )
+    simulation = make_task(task, min(episodes, _BATCH), image_size)
     result = Collected(str(out), 0, 0, 0)
 
     def recorded() -> Iterator[Episode]:

@@ -66,7 +66,7 @@ def view(
         raise UserError("A leader arm needs both --leader PORT and its --calibration FILE.")
     by_hand = keyboard or leader or not (policy or find_task(task)[0].expert)
     actor: Policy | None = None if by_hand else load(policy or "expert", task)
-    sizes = dict.fromkeys(make_task(task, 1).spec.cameras, (image_size, image_size))
+    sizes = make_task(task, 1, image_size).spec.cameras
     simulation = make_task(task, 1, sizes | (actor.spec.cameras if actor else {}))
     with ExitStack() as stack:
         if leader and calibration:

@@ -38,7 +38,7 @@ def virtual_arm(task: str, /, *, image_size: int = 256, seconds: float | None = 
     """
     require_positive(image_size=image_size, seconds=seconds)
     require_seed(seed)
-    simulation = make_task(task, 1, dict.fromkeys(make_task(task, 1).spec.cameras, (image_size, image_size)))
+    simulation = make_task(task, 1, image_size)
     if not isinstance(simulation, So101Task) or simulation.stands:
         raise UserError(f"The task '{task}' is not one of ours for a single SO-101. Try so101-pick-place.")
     result, stop = Rehearsed([]), threading.Event()

@@ -1,6 +1,5 @@
 """Any task as a Gymnasium environment, single or vectorised."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gymnasium
@@ -12,8 +11,8 @@ from gymnasium.vector.utils import batch_space
 from robopolicy.arrays import Pixels
 from robopolicy.contracts import all_ids
 from robopolicy.errors import UserError
-from robopolicy.spec import ImageSize
 from robopolicy_sims.arm_task import ArmTask
+from robopolicy_sims.request import CameraChoice
 from robopolicy_sims.tasks import make_task
 
 type _Values = dict[str, Any]
@@ -29,7 +28,7 @@ class TaskVectorEnv(VectorEnv[_Values, np.ndarray, np.ndarray]):
         self,
         task: str,
         num_envs: int,
-        cameras: Mapping[str, ImageSize] | Iterable[str] | None = None,
+        cameras: CameraChoice = None,
         render_mode: str | None = None,
         threads: int = 0,
         depth: bool = False,

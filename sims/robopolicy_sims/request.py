@@ -7,8 +7,8 @@ from typing import Any
 from robopolicy.errors import UserError, look_up
 from robopolicy.spec import ImageSize
 
-type CameraChoice = Mapping[str, ImageSize] | Iterable[str] | None
-"""Names, or sizes by name. None means all that the task has, at its own sizes."""
+type CameraChoice = Mapping[str, ImageSize] | Iterable[str] | int | None
+"""Names, or sizes by name. A number means all that the task has, as squares of that side; None, at its own sizes."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Request:
     settings: dict[str, Any]  # as they were typed; the task checks them
 
     def cameras_from(self, offered: Mapping[str, ImageSize]) -> dict[str, ImageSize]:
+        if isinstance(self.cameras, int):
+            return dict.fromkeys(offered, (self.cameras, self.cameras))
         chosen = offered if self.cameras is None else self.cameras
         sizes = {camera: look_up(f"{self.name} camera", camera, offered) for camera in chosen}
         return dict(chosen) if isinstance(chosen, Mapping) else sizes

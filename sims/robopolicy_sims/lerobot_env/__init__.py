@@ -20,8 +20,8 @@ class LeRobotEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
     metadata = TaskEnv.metadata
 
     def __init__(self, task: str, image_size: int, render_mode: str = "rgb_array") -> None:
-        cameras = dict.fromkeys(make_task(task, 1).spec.cameras, (image_size, image_size))
-        env = TaskEnv(task, render_mode, cameras=cameras)
+        env = TaskEnv(task, render_mode, cameras=image_size)
+        cameras = env.task.spec.cameras
         super().__init__(env)
         self.metadata, self._max_episode_steps, self.task_description = (
             env.metadata,
