@@ -27,7 +27,7 @@ def our_batches(path: Path, size: int, *, stream: bool) -> Iterator[object]:
 
     from robopolicy_datasets import cache
 
-    with mock.patch.object(cache, "_SPARE_BYTES", 1 << 60 if stream else 0):
+    with mock.patch.object(caching, "_SPARE_BYTES", 1 << 60 if stream else 0):
         frames = cache.load_frames(path, cameras=None, image_size=(size, size))
     random = np.random.default_rng(0)
     while True:

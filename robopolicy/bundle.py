@@ -1,7 +1,7 @@
 """A bundle: a policy as ONNX graphs, which runs without torch and proves itself each time it is opened."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from robopolicy.arrays import Floats
+from robopolicy.arrays import Floats, Ints
 from robopolicy.calibration import JointCalibration
 from robopolicy.contracts import Observation, Timing
 from robopolicy.engines import Engine, Runner, Tensors, open_graph, run_graphs
@@ -17,8 +17,9 @@ from robopolicy.errors import UserError
 from robopolicy.files import read_versioned
 from robopolicy.seeds import sampler_noise
 from robopolicy.spec import Spec
+from robopolicy.words import TOKENIZER, Words
 
-VERSION = 1
+VERSION = 2
 MANIFEST, REFERENCE = "manifest.json", "reference.safetensors"
 
 Precision = Literal["int8", "bf16", "fp32"]
@@ -37,7 +38,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     noise_shape: tuple[int, ...]
     temperature: float
     precision: Precision  # the lowest that any layer has
-    graphs: list[Graph]  # run in order on one observation: `state`, `noise` and `images.<n>` in, `actions` out
+    graphs: list[Graph]  # run in order on one observation: `graph_inputs` and `noise` in, `actions` out
     sha256: dict[str, str]  # of every other file
     replay_tolerance: list[float]  # for each action value, in robot units
     calibration: dict[str, JointCalibration] | None  # of the only arm that it may drive
@@ -48,6 +49,8 @@ class Bundle:
     def __init__(self, folder: Path) -> None:
         self.manifest = manifest = read_versioned(folder / MANIFEST, Manifest, VERSION)
         self.spec, self.timing = manifest.spec, manifest.timing
+        reads = self.spec.instructions is not None
+        self._words = Words.read(_verified(folder, TOKENIZER, manifest)) if reads else None
         self._runners: list[Runner] = []
         for graph in manifest.graphs:
             self._runners += [open_graph(_verified(folder, graph.file, manifest), graph.engine)] * graph.repeats
@@ -65,14 +68,18 @@ class Bundle:
     def sample(self, observation: Observation, n: int = 1) -> Floats:
         observation = observation.prepared_for(self.spec, self.timing)
         noise = sampler_noise(observation, n, self.manifest.noise_shape, self.manifest.temperature)
-        inputs = graph_inputs(observation, self.spec)
+        inputs = graph_inputs(observation, self._words)
         return np.stack([actions_for(self._runners, inputs | {"noise": noise[:, draw]}) for draw in range(n)], axis=1)
 
 
-def graph_inputs(observation: Observation, spec: Spec) -> Tensors:
-    """Cameras are numbered in the spec's order, so that a user's names never become part of a graph."""
-    images = {f"images.{number}": observation.images[camera] for number, camera in enumerate(spec.cameras)}
-    return {"state": observation.state, **images}
+def graph_inputs(observation: Observation, words: Callable[[Iterable[str]], Ints] | None) -> Tensors:
+    """`state`, `images.<n>` and `words`, of an observation that was prepared for its policy.
+
+    Cameras are numbered in the spec's order, so that a user's names never become part of a graph.
+    """
+    images = {f"images.{number}": frames for number, frames in enumerate(observation.images.values())}
+    said = {"words": words(observation.instruction)} if words and observation.instruction is not None else {}
+    return {"state": observation.state, **images, **said}
 
 
 def rows(batch: Tensors) -> Iterator[Tensors]:

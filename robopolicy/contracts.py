@@ -34,7 +34,7 @@ class Observation:
     sim_state: Floats | None = None  # (B, P), now; only a simulator has it
     episode: Ints | None = None  # (B,), the episode's seed
     step: Ints | None = None  # (B,), control steps taken so far
-    instruction: np.ndarray | None = None  # (B,) of text, where it differs between episodes
+    instruction: np.ndarray | None = None  # (B,) of text; a task gives it only if it differs between episodes
 
     def __len__(self) -> int:
         return len(self.state)
@@ -50,7 +50,8 @@ class Observation:
         """Zeros, in the shapes that a policy takes."""
         frames = (count, timing.history)
         images = {camera: np.zeros((*frames, *size, 3), np.uint8) for camera, size in spec.cameras.items()}
-        return cls(np.zeros((*frames, len(spec.state)), np.float32), images)
+        said = None if spec.instructions is None else np.full(count, (*spec.instructions, "Wait.")[0], object)
+        return cls(np.zeros((*frames, len(spec.state)), np.float32), images, instruction=said)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -78,7 +79,12 @@ class Observation:
                     f"and the policy takes uint8 RGB of shape (batch, {timing.history}, height, width, 3)."
                 )
             images[camera] = resize(given, size)
-        return replace(self, state=self.state.astype(np.float32, copy=False), images=images)
+        said = self.instruction
+        if said is None and spec.needs_instruction:
+            raise spec.no_instruction("Give it as the observation's `instruction`, or to a server as `prompt`.")
+        if spec.instructions is not None:  # One text stands for the whole batch.
+            said = np.broadcast_to(np.asarray(spec.instructions if said is None else said, object), len(self))
+        return replace(self, state=self.state.astype(np.float32, copy=False), images=images, instruction=said)
 
 
 class Policy(Protocol):

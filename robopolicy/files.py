@@ -69,8 +69,8 @@ class _Versioned(msgspec.Struct):
 
 
 def read_versioned[T](path: Path, schema: type[T], version: int) -> T:
-    """Read one of our own files, checking its `format_version` before its other fields."""
+    """Read one of our own files, checking its `format_version`, from 1 to `version`, before its other fields."""
     found = read_json(path, _Versioned).format_version
-    if found != version:
+    if not 1 <= found <= version:
         raise UserError(f"{path} has format version {found}, and this robopolicy reads {version}. Upgrade robopolicy.")
     return read_json(path, schema)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from robopolicy.arrays import Floats, Ints, Pixels
 from robopolicy.spec import Spec
 
@@ -24,3 +26,5 @@ class Frames:
     images: dict[str, ImageRows]
     episode_ends: Ints  # (episodes,), one past each episode's last row
     sim_state: Floats | None = None  # (rows, P), float32
+    instruction: np.ndarray | None = None  # (rows,) of text
+    images_key: str = ""  # the same for a copy of these images, and different for any others

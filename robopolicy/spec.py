@@ -26,6 +26,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
         resize: how an image of another size is fitted; see `robopolicy.images`.
         renderer: what drew the images, if they are simulated. It is recorded, but need not match.
         sim_state: names of values that only a simulator knows. A policy that lists any cannot run on an arm.
+        instructions: None unless this is a policy that reads one. Then a few that it was trained on, if any are known;
+            where there is exactly one, it is the default.
     """
 
     state: tuple[str, ...]
@@ -37,6 +39,15 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     resize: Literal["stretch"] = "stretch"
     renderer: Renderer | None = None
     sim_state: tuple[str, ...] = ()
+    instructions: tuple[str, ...] | None = None
+
+    @property
+    def needs_instruction(self) -> bool:
+        return self.instructions is not None and len(self.instructions) != 1
+
+    def no_instruction(self, remedy: str) -> UserError:
+        example = f', such as "{self.instructions[0]}"' if self.instructions else ""
+        return UserError(f"This policy needs an instruction{example}. {remedy}")
 
 
 def require_match(needs: Spec, needs_label: str, offers: Spec, offers_label: str) -> None:

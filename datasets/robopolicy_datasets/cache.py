@@ -1,26 +1,24 @@
 """A dataset as arrays for training. Frames are decoded once at training size, then memory-mapped."""
 
 import hashlib
-import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from filelock import FileLock
 
 from robopolicy.arrays import Floats, Ints, Pixels
+from robopolicy.caching import cached_array
 from robopolicy.errors import UserError, look_up
-from robopolicy.files import atomic_path, cache_folder
 from robopolicy.frames import Frames, ImageRows
 from robopolicy.images import resize
 from robopolicy.progress import note, progress
 from robopolicy.spec import ImageSize
-from robopolicy_datasets.dataset import ACTION, SIM_STATE, STATE, Clip, Dataset, open_dataset, reading
+from robopolicy_datasets.dataset import ACTION, SIM_STATE, STATE, Clip, Dataset, Entry, open_dataset, reading
 from robopolicy_datasets.decoding import CORES, decode, decode_at, map_on_cores, require_frames
 
 _LAYOUT = "rgb-stretch-1"  # Part of every key: change it when the same source would give other bytes.
-_SPARE_BYTES = 1 << 30  # The cache leaves this much of the disk for checkpoints.
 
 
 def load_frames(
@@ -36,15 +34,23 @@ def load_frames(
     if not dataset.spec.action:
         raise UserError(f"{path} has no '{ACTION}' column. `robopolicy data convert` can map other columns to it.")
     columns = _read_columns(dataset)
-    dataset.release_memory()
+    instruction = np.concatenate([_instructions(dataset, episode) for episode in dataset.episodes])
     size = (image_size[0], image_size[1])
+    clips = {name: [dataset.clip(episode, name) for episode in dataset.episodes] for name in names}
+    keys = {name: _content_key(clips[name], size) for name in names if cache}
+    dataset.release_memory()
     return Frames(
         spec=msgspec.structs.replace(dataset.spec, cameras=dict.fromkeys(names, size)),
         state=columns[STATE],
         action=columns[ACTION],
-        images={name: _image_rows(dataset, name, size, cache) for name in names},
+        images={
+            name: _cached_rows(clips[name], name, size, keys[name]) if cache else StreamedRows(clips[name], size)
+            for name in names
+        },
         episode_ends=np.cumsum([episode.length for episode in dataset.episodes]),
         sim_state=columns[SIM_STATE] if dataset.spec.sim_state else None,
+        instruction=instruction,
+        images_key=" ".join(keys.values()),
     )
 
 
@@ -72,29 +78,19 @@ def _read_columns(dataset: Dataset) -> dict[str, Floats]:
     return {key: np.concatenate(found) for key, found in parts.items()}
 
 
-def _image_rows(dataset: Dataset, camera: str, size: ImageSize, cache: bool) -> ImageRows:
-    clips = [dataset.clip(episode, camera) for episode in dataset.episodes]
-    if not cache:
-        return StreamedRows(clips, size)
+def _instructions(dataset: Dataset, episode: Entry) -> np.ndarray:
+    """Each frame's own, since an episode may be labelled step by step."""
+    listed = (*episode.tasks, "")[0]
+    if len(episode.tasks) == 1 or "task_index" not in dataset.table(episode).column_names:
+        return np.full(episode.length, listed, object)
+    return np.array([dataset.tasks.get(index, listed) for index in dataset.column(episode, "task_index")[:, 0]], object)
+
+
+def _cached_rows(clips: Sequence[Clip], camera: str, size: ImageSize, key: str) -> ImageRows:
     shape = (sum(clip.length for clip in clips), *size, 3)
-    folder = cache_folder() / "frames"
-    folder.mkdir(parents=True, exist_ok=True)
-    file = folder / f"{_content_key(clips, size)}.rgb"
-    needed = int(np.prod(shape))
-    with FileLock(file.with_suffix(".lock")):  # A second run on the same data waits, then shares the file.
-        if not file.exists() or file.stat().st_size != needed:
-            for abandoned in folder.glob(f".{file.stem}.*"):
-                abandoned.unlink()
-            for clip in clips:
-                require_frames(clip)
-            if needed > shutil.disk_usage(folder).free - _SPARE_BYTES:
-                note(
-                    f"Camera '{camera}' needs {needed / 1e9:.1f} GB, which {folder} cannot spare, so its frames are "
-                    "decoded as training draws them. That is slower; set ROBOPOLICY_CACHE to a larger disk."
-                )
-                return StreamedRows(clips, size)
-            _write_cache(file, clips, size, f"Decoding camera '{camera}'")
-    return np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
+    write = partial(_write_cache, clips, size, f"Decoding camera '{camera}'")
+    rows = cached_array(f"frames/{key}.rgb", shape, np.uint8, write, f"The frames of camera '{camera}'")
+    return StreamedRows(clips, size) if rows is None else rows
 
 
 def _content_key(clips: Sequence[Clip], size: ImageSize) -> str:
@@ -110,9 +106,11 @@ def _content_key(clips: Sequence[Clip], size: ImageSize) -> str:
     return hashlib.sha256(msgspec.json.encode([_LAYOUT, size, sources])).hexdigest()[:32]
 
 
-def _write_cache(file: Path, clips: Sequence[Clip], size: ImageSize, label: str) -> None:
+def _write_cache(clips: Sequence[Clip], size: ImageSize, label: str, scratch: Path) -> None:
+    for clip in clips:
+        require_frames(clip)
     starts = np.cumsum([0, *(clip.length for clip in clips)]).tolist()
-    with atomic_path(file) as scratch, progress(label, starts[-1]) as advance:
+    with progress(label, starts[-1]) as advance:
         scratch.touch()
 
         def write(number: int) -> int:

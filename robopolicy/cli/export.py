@@ -9,14 +9,15 @@ import numpy as np
 from robopolicy.bundle import Bundle, Precision
 from robopolicy.calibration import ArmUnits, read_calibration
 from robopolicy.cli.arguments import PathArgument, require_positive
-from robopolicy.cli.policies import load_weights, training_data
+from robopolicy.cli.policies import fetched, load_weights, training_data
 from robopolicy.contracts import Observation, all_ids
 from robopolicy.errors import UserError
 from robopolicy.evaluation.results import Comparison, Result, compare, measure
 from robopolicy.export.tuning import seconds_for
 from robopolicy.export.writer import Fidelity, samples_needed, write_bundle
 from robopolicy.files import new_folder, require_unused
-from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint, Diffusion
+from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint
+from robopolicy.policy.adapters.lerobot_graphs import Diffusion
 from robopolicy.policy.saving import load_samples
 from robopolicy.policy.stages import TorchPolicy
 from robopolicy.progress import note
@@ -26,8 +27,6 @@ from robopolicy.training.windows import Windows
 from robopolicy_datasets.cache import load_frames
 from robopolicy_datasets.dataset import open_dataset
 from robopolicy_sims import find_task, make_task
-
-_SAMPLER_STEPS = 10
 
 
 class ClosedLoop(msgspec.Struct):
@@ -99,9 +98,11 @@ def export_bundle(
     require_unused(Path(out))
     seeds = episode_seeds(Purpose.SELECT, seed, episodes)
     arm = read_calibration(Path(calibration)) if calibration else None
+    policy = fetched(policy)
     data = data or training_data(policy)
     known = open_dataset(Path(data)).spec if data else make_task(task, 1).spec if task else None
     source = load_weights(policy, "Exporting", fps or (known.fps if known else None))
+    source.stages()  # which says so if it cannot be exported
     if sampler_steps and not isinstance(source, Diffusion):
         raise UserError(f"--sampler-steps is for LeRobot's diffusion checkpoints, and {policy} is not one.")
     declared = msgspec.structs.replace(source.spec, units=units, fps=fps or source.spec.fps)
@@ -148,7 +149,8 @@ def _observations(policy: TorchPolicy, folder: Path, data: Path | str | None, se
             Path(data), cameras=list(cameras), image_size=max(cameras.values(), default=(1, 1)), cache=False
         )
         policy.spec = filled_in(policy.spec, str(folder), frames.spec, str(data))
-        return Windows([frames], history, policy.timing.horizon).batch(random, count)[0]
+        windows = Windows([frames], history, policy.timing.horizon)
+        return windows.batch(windows.draw(random, count)).seen
     if not isinstance(policy, Checkpoint):
         return load_samples(folder, policy.spec)
     note("Without --data, the bundle is tested on random images, and int8 is not tried.")
@@ -164,5 +166,5 @@ def _shorten_sampler(policy: Diffusion, steps: int | None, seen: Observation) ->
     seen, own = replace(seen, episode=all_ids(len(seen)), step=all_ids(len(seen))), policy.model.num_inference_steps
     policy.use_ddim(own)
     expected = policy.sample(seen)
-    policy.use_ddim(steps or min(own, _SAMPLER_STEPS))
+    policy.use_ddim(steps)
     return float(np.abs(policy.sample(seen) - expected)[:, :, : policy.timing.execute].mean())

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
@@ -54,7 +55,9 @@ def _run(name: str, words: list[str]) -> int:
     positional, keywords = _parse(function, f"robopolicy {name}", words)
     as_json = keywords.pop("json")
     result = function(*positional, **keywords)
-    if as_json:
+    if os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ:
+        pass  # Of several processes that train together, the first speaks for all.
+    elif as_json:
         print(msgspec.json.encode(result, enc_hook=str).decode())
     else:
         Console(markup=False, highlight=False, emoji=False).print(result)

@@ -1,6 +1,8 @@
 """Turns whatever a user gives as POLICY into a policy."""
 
+import hashlib
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,59 +29,99 @@ def load(
     offered: Spec | None = None,
     instruction: str = "",
 ) -> Policy:
-    """Load a run, a bundle, a LeRobot checkpoint, a `ws://` server, or with `task` its scripted "expert".
+    """Load a run, a bundle, a LeRobot checkpoint, a Hub id of one, a `ws://` server, or with `task` its "expert".
 
     A checkpoint does not record its rate, and another project's server says nothing of itself. They take what is
     missing from `fps`, and from the spec of the task or the `offered` one of the robot.
-    `instruction` is a server's prompt.
+    `instruction` is what a policy that reads one is told when an observation has none.
     """
-    folder = Path(policy)
     if policy == "expert":
         from robopolicy_sims import make_expert
 
         if task is None:
             raise UserError("The expert is a task's own script, so it needs --task.")
         return make_expert(task)
-    if (folder / "manifest.json").is_file():
-        from robopolicy.bundle import Bundle
-
-        return Bundle(folder)
-    if task and not (folder / "policy.json").is_file():
+    place, usual = fetched(policy), ""
+    if task and not any((Path(place) / name).is_file() for name in ("policy.json", "manifest.json")):
         from robopolicy_sims import make_task
 
         simulation = make_task(task, 1)
-        offered, instruction = simulation.spec, instruction or simulation.instruction
+        offered, usual = simulation.spec, simulation.instruction
+    loaded: Bundle | RemotePolicy | TorchPolicy
     if is_remote(policy):
         from robopolicy.policy.adapters.remote import RemotePolicy
 
-        return RemotePolicy(str(policy), offered, instruction)
-    return load_weights(policy, "", fps, offered.fps if offered else USUAL_FPS)
+        loaded = RemotePolicy(str(policy), offered, instruction or usual)
+    elif (Path(place) / "manifest.json").is_file():
+        from robopolicy.bundle import Bundle
+
+        loaded = Bundle(Path(place))
+    else:
+        loaded = load_weights(place, "", fps, offered)
+    if instruction and loaded.spec.instructions is not None:
+        loaded.spec = msgspec.structs.replace(loaded.spec, instructions=(instruction,))
+    return loaded
+
+
+def fetched(policy: Path | str) -> Path | str:
+    """The folder of a Hub id, which is downloaded without any pickle or code. Anything else, as it is."""
+    name = str(policy)
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or Path(name).parent.exists():
+        return policy
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        hf_hub_download(name, "config.json")  # so that a repository of another kind costs no more than this
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"]))
+    except Exception as error:  # The Hub's client and the libraries under it each raise their own kinds.
+        cause = " ".join(str(error).split())
+        raise UserError(f"{name} does not exist here, nor as a checkpoint on the Hub: {cause:.300}") from error
+
+
+def fingerprint(policy: Path | str) -> str:
+    """Of the weights of a run or a checkpoint, so that a resumed run can tell whether they are the same."""
+    folder = _checkpoint_folder(Path(policy))
+    digest = hashlib.sha256()
+    for file in sorted(folder.glob("*.safetensors")) if folder else [Path(policy) / "policy.safetensors"]:
+        with file.open("rb") as weights:
+            hashlib.file_digest(weights, lambda: digest)
+    return digest.hexdigest()[:12]
 
 
 def is_remote(policy: Path | str) -> bool:
     return str(policy).startswith(("ws://", "wss://"))
 
 
-def load_weights(policy: Path | str, purpose: str, fps: int | None, usual_fps: int = USUAL_FPS) -> "TorchPolicy":
+def load_weights(policy: Path | str, purpose: str, fps: int | None, offered: Spec | None = None) -> "TorchPolicy":
     """Load a run or a LeRobot checkpoint, for a `purpose` such as "Exporting"."""
     folder = _checkpoint_folder(Path(policy))
     if folder is None:
         return load_run(policy, purpose)
-    from robopolicy.policy.adapters.lerobot_checkpoint import load_checkpoint
+    from robopolicy.policy.adapters.lerobot_graphs import load_checkpoint
 
-    checkpoint = load_checkpoint(folder, fps or usual_fps)
+    checkpoint = load_checkpoint(folder, fps or (offered.fps if offered else USUAL_FPS))
+    spec = checkpoint.spec
     if dataset := training_data(policy):
         from robopolicy_datasets.dataset import open_dataset
 
-        known, spec = open_dataset(dataset).spec, checkpoint.spec
+        opened = open_dataset(dataset)
+        offered = known = opened.spec
         if (len(known.state), len(known.action)) != (len(spec.state), len(spec.action)):
             raise UserError(
                 f"{folder} declares {len(spec.state)} state and {len(spec.action)} action values, but {dataset}, on "
                 f"which it was trained, has {len(known.state)} and {len(known.action)}."
             )
-        checkpoint.spec = msgspec.structs.replace(known, cameras=spec.cameras, sim_state=(), fps=fps or known.fps)
+        said = None if spec.instructions is None else tuple(opened.tasks.values())[:3]
+        spec = msgspec.structs.replace(
+            known, cameras=spec.cameras, sim_state=(), fps=fps or known.fps, instructions=said
+        )
     elif not fps:
-        note(f"{policy} does not record its rate, so it is taken to be {usual_fps} fps.")
+        note(f"{policy} does not record its rate, so it is taken to be {spec.fps} fps.")
+    if checkpoint.resizes and offered:  # It pads images to its own size, so they must reach it in their true shape.
+        spec = msgspec.structs.replace(
+            spec, cameras={name: offered.cameras.get(name, size) for name, size in spec.cameras.items()}
+        )
+    checkpoint.spec = spec
     return checkpoint
 
 

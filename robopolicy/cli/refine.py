@@ -1,6 +1,5 @@
 """`robopolicy refine`."""
 
-import hashlib
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, get_type_hints
@@ -9,17 +8,22 @@ import msgspec
 import torch
 
 from robopolicy.cli.arguments import PathArgument, require_positive
-from robopolicy.cli.policies import load_run
+from robopolicy.cli.policies import fetched, fingerprint, load_weights
 from robopolicy.contracts import Task
 from robopolicy.errors import look_up
 from robopolicy.methods import METHODS
+from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint
+from robopolicy.policy.adapters.steered import Steered
+from robopolicy.policy.base import SteerablePolicy
 from robopolicy.progress import note
 from robopolicy.recipes import decode, help_for
 from robopolicy.seeds import require_seed
-from robopolicy.spec import require_match
+from robopolicy.spec import filled_in, require_match
 from robopolicy.training import refinement
 from robopolicy.training.run import open_run, require_startable
 from robopolicy_sims import find_task, make_task
+
+_FITTING_EPISODES = 16
 
 
 class Refined(refinement.Verdict):
@@ -63,7 +67,7 @@ def refine(
     """Improve a policy by RL in a simulated task. The result is the base itself unless a paired test shows a gain.
 
     Args:
-        policy: a run.
+        policy: a run or a LeRobot checkpoint.
         task: see `robopolicy list tasks`.
         out: the new run's folder, which must not exist yet.
         method: see `robopolicy list methods`; by default, the one that suits the task.
@@ -80,20 +84,27 @@ def refine(
     method_class, schema = _classes(method or suited)
     config = decode(schema, entry.refining, settings)
     require_startable(Path(out), resume)
-    base = load_run(policy, "Refining")
+    offered = make_task(task, 1).spec
+    source = load_weights(weights := fetched(policy), "Refining", None, offered)
+    require_match(source.spec, str(policy), offered, task)
 
     def simulation(num_envs: int) -> Task:
-        return make_task(task, num_envs, base.spec.cameras)
+        return make_task(task, num_envs, source.spec.cameras)
 
-    task_spec = simulation(1).spec
-    require_match(base.spec, str(policy), task_spec, task)
+    if isinstance(source, Checkpoint):
+        source.spec = filled_in(source.spec, str(policy), offered, task)
+        base: SteerablePolicy = Steered(source)
+        refinement.fit_to_rollouts(base, simulation(_FITTING_EPISODES), seed)
+    else:
+        assert isinstance(source, SteerablePolicy)
+        base = source
     if method is None:
         note(f"Method: {suited}, the default for {task}. {METHODS[suited].summary}")
     torch.manual_seed(seed)
-    learner = method_class(base, config, len(task_spec.sim_state))
+    learner = method_class(base, config, len(offered.sim_state))
     request = {
         "command": "refine",
-        "base": hashlib.sha256((Path(policy) / "policy.safetensors").read_bytes()).hexdigest()[:12],
+        "base": fingerprint(weights),
         "task": task,
         "method": method or suited,
         "minutes": minutes,

@@ -2,19 +2,26 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import msgspec
 
 from robopolicy.cli.arguments import PathArgument
+from robopolicy.cli.policies import fingerprint, load_run
 from robopolicy.errors import UserError
 from robopolicy.frames import Frames
+from robopolicy.policy.cloned import ClonedPolicy
+from robopolicy.policy.config import ClonedConfig
 from robopolicy.recipes import decode, help_for, read_recipe
 from robopolicy.seeds import require_seed
 from robopolicy.spec import require_match
+from robopolicy.training.assembly import Group, assemble
+from robopolicy.training.processes import Processes
+from robopolicy.training.recipe import TrainRecipe
 from robopolicy.training.run import open_run, require_startable
-from robopolicy.training.supervised import TrainRecipe, clone, new_policy
+from robopolicy.training.supervised import clone
 from robopolicy_datasets.cache import load_frames
 
 
@@ -23,9 +30,14 @@ class Trained(msgspec.Struct):
     steps: int
     loss: float
     seconds: float
+    held_out_loss: float | None
 
     def __rich__(self) -> str:
-        return f"Trained for {self.steps} steps in {self.seconds:.0f} s, to a loss of {self.loss:.3f}. Run: {self.run}"
+        held_out = "" if self.held_out_loss is None else f" ({self.held_out_loss:.3f} held out)"
+        return (
+            f"Trained for {self.steps} steps in {self.seconds:.0f} s, to a loss of {self.loss:.3f}{held_out}. "
+            f"Run: {self.run}"
+        )
 
 
 def settings_help() -> dict[str, str]:
@@ -38,6 +50,8 @@ def train(
     *,
     data: Sequence[PathArgument],
     out: PathArgument,
+    init: PathArgument | None = None,
+    init_head: PathArgument | None = None,
     seed: int = 0,
     resume: bool = False,
     wandb: str | None = None,
@@ -47,45 +61,87 @@ def train(
 
     Args:
         recipe: a name from `robopolicy list recipes`, or a YAML file.
-        data: LeRobot datasets of the same robot.
+        data: LeRobot datasets. The policy is for the robot of the first.
         out: the run's folder, which must not exist yet.
+        init: fine-tune this run. It sets the policy's shape, cameras and scales; the recipe, how it is trained.
+        init_head: take only the inner layers of this run's head, which may be of another robot or encoder.
         seed: sets the first weights, the batches and the noise.
         resume: continue an unfinished run in --out, to exactly the weights it would have reached.
         wandb: also log to this Weights & Biases project.
     """
     started = time.monotonic()
     require_seed(seed)
-    config = decode(TrainRecipe, read_recipe(recipe), settings)
-    require_startable(Path(out), resume)
-    datasets = _load([data] if isinstance(data, str | Path) else data, config)
-    policy, windows = new_policy(datasets, config, seed)
+    start, head = _cloned(init, "--init"), _cloned(init_head, "--init-head")
+    config = decode(TrainRecipe, read_recipe(recipe), _shape_of(start) if start else {}, settings)
+    processes = Processes()
+    if processes.is_main:
+        require_startable(Path(out), resume)
+    groups = _load([data] if isinstance(data, str | Path) else data, config)
+    trainee = assemble(groups, config, seed, start, head)
+    del start, head
     request = {
         "command": "train",
         "seed": seed,
-        "data": list(map(_fingerprint, datasets)),
+        "data": [_fingerprint(frames) for group in groups for frames, _ in group],
+        **{flag: fingerprint(path) for flag, path in {"init": init, "init_head": init_head}.items() if path},
         **msgspec.to_builtins(config),
+        "language": trainee.embodiments[0].policy.words is not None,
     }
-    with open_run(Path(out), request, resume, wandb) as run:
-        loss = clone(policy, windows, config, run, seed)
-    return Trained(str(out), config.steps, loss, time.monotonic() - started)
+    # A run from before a setting existed was trained as its default now is, and never read instructions.
+    unstated = msgspec.to_builtins(TrainRecipe(language=False))
+    with open_run(Path(out), request, resume, wandb, unstated) if processes.is_main else nullcontext() as run:
+        metrics = clone(trainee, config, run, seed, processes)
+    return Trained(str(out), config.steps, metrics["loss"], time.monotonic() - started, metrics.get("held_out_loss"))
 
 
-def _load(paths: Sequence[Path | str], config: TrainRecipe) -> list[Frames]:
-    """Every dataset, with the cameras of the first."""
+def _cloned(run: Path | str | None, flag: str) -> ClonedPolicy | None:
+    policy = load_run(run, flag) if run else None
+    if policy is not None and not isinstance(policy, ClonedPolicy):
+        raise UserError(f"{flag} needs a run of `train`, and {run} is one of `refine`.")
+    return policy and policy.cpu()
+
+
+def _shape_of(policy: ClonedPolicy) -> Mapping[str, object]:
+    fields = {name: getattr(policy.config, name) for name in ClonedConfig.__struct_fields__}
+    cameras = policy.spec.cameras
+    if not cameras:
+        return fields | {"encoder": "state"}
+    return fields | {"cameras": tuple(cameras), "image_size": next(iter(cameras.values()))[0]}
+
+
+def _load(paths: Sequence[Path | str], config: TrainRecipe) -> Sequence[Group]:
+    """The datasets, by robot. Unless there may be several robots, each has the cameras of the first."""
     if not paths:
         raise UserError("--data needs at least one dataset.")
+    if config.weights and len(config.weights) != len(paths):
+        raise UserError(f"--weights has {len(config.weights)} numbers, and --data has {len(paths)} datasets.")
     cameras = () if config.encoder == "state" else config.cameras or None
     size = (config.image_size, config.image_size)
-    datasets: list[Frames] = []
-    for path in paths:
+    groups: list[list[tuple[Frames, float | None]]] = []
+    for path, weight in zip(paths, config.weights or [None] * len(paths), strict=True):
         frames = load_frames(Path(path), cameras=cameras, image_size=size, failures=config.failures)
         if not frames.spec.state:
             raise UserError(f"{path} has no observation.state. `robopolicy data convert` can map columns to it.")
-        for other_path, other in zip(paths, datasets, strict=False):
-            require_match(msgspec.structs.replace(other.spec, sim_state=()), str(other_path), frames.spec, str(path))
-        datasets.append(frames)
-        cameras = tuple(frames.spec.cameras)
-    return datasets
+        misfits = [_misfit(group, frames, str(paths[0]), str(path)) for group in groups]
+        if None in misfits:
+            groups[misfits.index(None)].append((frames, weight))
+        elif groups and not config.embodiments:
+            raise UserError(
+                f"{misfits[0]} If it is of another robot, `--embodiments true` learns from it all the same."
+            )
+        else:
+            groups.append([(frames, weight)])
+        cameras = None if config.embodiments and cameras != () else tuple(frames.spec.cameras)
+    return groups
+
+
+def _misfit(group: Group, frames: Frames, group_label: str, label: str) -> UserError | None:
+    try:
+        for other, _ in group:
+            require_match(msgspec.structs.replace(other.spec, sim_state=()), group_label, frames.spec, label)
+    except UserError as error:
+        return error
+    return None
 
 
 def _fingerprint(frames: Frames) -> str:

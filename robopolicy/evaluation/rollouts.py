@@ -1,7 +1,7 @@
 """Plays action chunks in a task through the executor. Evaluation, recording and RL all run episodes this way."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -54,14 +54,17 @@ class Player:
     def __init__(self, task: Task, policy: Policy, watcher: Watcher | None = None) -> None:
         require_match(policy.spec, "The policy", task.spec, "the task")
         self._task = task
-        self._timing = policy.timing
+        self._timing, self._needs_instruction = policy.timing, policy.spec.needs_instruction
         self._history = History(policy.spec, policy.timing, task.num_envs)
         self._queue = ActionQueue(policy.timing, len(policy.spec.action), task.num_envs)
         self._watcher = watcher
 
     def start(self, ids: Ints, seeds: Ints) -> None:
         self._task.reset(ids, seeds)
-        self._history.start(ids, seeds, self._task.observe(ids))
+        frame = self._task.observe(ids)
+        if frame.instruction is None and self._needs_instruction:
+            frame = replace(frame, instruction=np.full(len(ids), self._task.instruction, object))
+        self._history.start(ids, seeds, frame)
         self._queue.start(ids)
         if self._watcher:
             self._watcher.started(ids, seeds)

@@ -1,8 +1,9 @@
-"""Static int8 quantization of chosen layers of a graph, calibrated on real inputs."""
+"""int8 quantization of chosen layers of a graph."""
 
 import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -11,10 +12,15 @@ from robopolicy.engines import Tensors
 
 _LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _GLUE_TYPES = ("Add", "MaxPool", "Relu")  # between convolutions, where leaving int8 would cost more than they do
+_BLOCK = 32  # values that share a scale
+_INT8_INPUTS = 4  # onnxruntime's "accuracy level" for that
 
 
 class Quantizer:
-    """A layer goes by the name of its weight, since a sampler's steps use the same layer several times."""
+    """A layer goes by the name of its weight, since a sampler's steps use the same layer several times.
+
+    It is static: each layer's inputs get one fixed range, from real observations.
+    """
 
     def __init__(self, path: Path) -> None:
         graph = onnx.load(path).graph
@@ -28,8 +34,7 @@ class Quantizer:
         """The first call must be for all layers: it measures the ranges on `samples`, and later calls reuse them."""
         from onnxruntime import quantization
 
-        logging.disable(logging.WARNING)  # The quantizer advises through the root logger, on every call.
-        try:
+        with _quietly():
             quantization.quantize_static(
                 self._path,
                 target,
@@ -43,8 +48,6 @@ class Quantizer:
                 extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
                 calibration_cache_path=self._path.with_suffix(".ranges"),
             )
-        finally:
-            logging.disable(logging.NOTSET)
 
     def _with_glue(self, layers: Collection[str]) -> Iterator[str]:
         """The nodes of `layers`, and those that only join the results of their convolutions."""
@@ -54,6 +57,42 @@ class Quantizer:
                 yield name
                 if kind not in ("Gemm", "MatMul"):
                     in_int8.add(output)
+
+
+class BlockQuantizer(Quantizer):
+    """For a pretrained transformer, where a few channels are a thousand times the rest and would use up a fixed range.
+
+    Each block of a matrix has its own scale, and so has each block of its input, as it comes. Only onnxruntime runs it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._products = {name: inputs[1] for name, kind, inputs, _ in self._nodes if kind == "MatMul"}
+        self.layers = {name: size for name, size in self.layers.items() if name in self._products.values()}
+
+    def write(self, layers: Collection[str], samples: Sequence[Tensors], target: Path) -> None:
+        from onnxruntime.quantization import matmul_nbits_quantizer as blocks
+
+        spared = [name for name, weight in self._products.items() if weight not in layers]
+        with _quietly():
+            settings = blocks.DefaultWeightOnlyQuantConfig(
+                _BLOCK, is_symmetric=True, accuracy_level=_INT8_INPUTS, bits=8
+            )
+            quantizer = blocks.MatMulNBitsQuantizer(
+                onnx.load(self._path), nodes_to_exclude=spared, algo_config=settings
+            )
+            quantizer.process()
+        onnx.save(quantizer.model.model, target)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The quantizers advise through the root logger, on every call."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 class _Samples:

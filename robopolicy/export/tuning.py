@@ -1,5 +1,6 @@
 """Chooses each graph's precision and engine by measurement: the fastest that keeps the actions within their limit."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ import numpy as np
 from robopolicy.arrays import Floats
 from robopolicy.bundle import Precision, actions_for, rows
 from robopolicy.engines import Engine, Runner, Tensors, has_bf16, open_graph, run_graphs
-from robopolicy.export.quantize import Quantizer
+from robopolicy.export.quantize import BlockQuantizer, Quantizer
 from robopolicy.policy.stages import Stage
 from robopolicy.progress import note
 
 _BLOCKS = 8  # of neighbouring layers, whose sensitivity is measured together
+_MOST_STEPS_A_ROW = 12
 _WORTH_A_SECOND_ENGINE = 0.0005  # seconds; a smaller gain does not pay for OpenVINO's memory and start-up
 
 
@@ -60,7 +62,7 @@ class Tuner:
         held_out: Tensors,
         excess: Callable[[Floats], float],
     ) -> None:
-        self._quantizers = [Quantizer(path) for _, path in graphs]
+        self._quantizers = [(BlockQuantizer if stage.large else Quantizer)(path) for stage, path in graphs]
         self.choices = [
             Choice(stage, path, "onnxruntime", open_graph(path, "onnxruntime"), sum(quantizer.layers.values()))
             for (stage, path), quantizer in zip(graphs, self._quantizers, strict=True)
@@ -97,11 +99,11 @@ class Tuner:
         if quantize and precision in (None, "int8"):
             quantizer, samples, path = (
                 self._quantizers[index],
-                self._samples(index),
+                [] if plain.stage.large else self._samples(index),
                 plain.path.with_suffix(".int8.onnx"),
             )
             quantizer.write(list(quantizer.layers), samples, path)
-            fastest = min(fp32 + bf16, key=partial(cost, path))
+            fastest = "onnxruntime" if plain.stage.large else min(fp32 + bf16, key=partial(cost, path))
 
             def excess_with(layers: list[str]) -> float:
                 quantizer.write(layers, samples, path)
@@ -117,12 +119,14 @@ class Tuner:
         return plain
 
     def _samples(self, index: int) -> list[Tensors]:
-        """A graph's inputs for calibration. Each step of a sampler sees other values."""
-        samples = []
-        for row in rows(self._calibration):
-            samples.append(run_graphs(runners(self.choices[:index]), row))
-            for _ in range(self.choices[index].stage.repeats - 1):
-                samples.append(run_graphs([self.choices[index].runner], samples[-1]))
+        """A graph's inputs for calibration. Each step of a sampler sees other values; of many steps, rows take turns."""
+        samples, choice = [], self.choices[index]
+        every = math.ceil(choice.stage.repeats / _MOST_STEPS_A_ROW)
+        for number, row in enumerate(rows(self._calibration)):
+            tensors = run_graphs(runners(self.choices[:index]), row)
+            for step in range(choice.stage.repeats):
+                tensors = run_graphs([choice.runner], tensors) if step else tensors
+                samples += [tensors] * ((number + step) % every == 0)
         return samples
 
 

@@ -21,6 +21,7 @@ from robopolicy.export.tuning import Choice, Tuner, runners
 from robopolicy.files import write_json
 from robopolicy.policy.stages import TorchPolicy
 from robopolicy.seeds import sampler_noise
+from robopolicy.words import Words
 
 ERROR_LIMIT = 0.05  # of the policy's `motion_scale`, so that it means the same for any robot
 _WITHIN_LIMIT = 0.8  # of the observations; near a tie between candidates, the others may rightly go either way
@@ -105,6 +106,8 @@ def write_bundle(
 
     reference = {name: np.ascontiguousarray(values[:_REFERENCE_ROWS]) for name, values in held_out.items()}
     reference["actions"] = actions_for(runners(choices), reference)
+    if isinstance(policy.words, Words):
+        policy.words.write(folder)
     (folder / bundle.REFERENCE).write_bytes(safetensors.numpy.save(reference))
     manifest = Manifest(
         format_version=bundle.VERSION,
@@ -136,4 +139,4 @@ def _int8_share(choices: list[Choice]) -> float:
 
 def _inputs(policy: TorchPolicy, observation: Observation) -> Tensors:
     noise = sampler_noise(observation, 1, policy.noise_shape, policy.temperature)[:, 0]
-    return graph_inputs(observation, policy.spec) | {"noise": noise}
+    return graph_inputs(observation, policy.words) | {"noise": noise}

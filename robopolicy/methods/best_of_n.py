@@ -50,9 +50,10 @@ class BestOfNLearning(Method):
 
     def act(self, observation: Observation) -> tuple[Tensor, Memo]:
         policy = self.policy
-        state, features = policy.perceive(observation)
-        candidates = policy.propose(features, policy.noise(observation))
-        chunks = policy.improve(features, candidates)
+        encoded = policy.perceive(observation)
+        state, features = encoded["state"], encoded["features"]
+        candidates = policy.propose(encoded, policy.noise(observation))
+        chunks = policy.best(features, candidates)
         kept = candidates[:, :, : policy.timing.execute].half()  # most of replay's size
         return policy.normalizer.to_robot(chunks, state), {"features": features, "candidates": kept}
 
@@ -61,7 +62,7 @@ class BestOfNLearning(Method):
         before, after = batch.memo["features"], batch.next_memo["features"]
         with torch.no_grad():
             # The critics choose and the targets judge, so that one network's errors are not also rewarded by it.
-            chosen = policy.improve(after, batch.next_memo["candidates"].float())
+            chosen = policy.best(after, batch.next_memo["candidates"].float())
             next_value = policy.judge(self.targets, after, chosen[:, None])[:, 0, :, 0].sigmoid().mean(-1)
             target = (batch.reward + batch.discount * next_value).clamp(0, 1)
         outputs = policy.judge(policy.critics, before, batch.action[:, None])[:, 0]

@@ -18,6 +18,7 @@ from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
 from robopolicy.policy.layers import RunningStandardizer, mlp
 from robopolicy.policy.method import Memo, Method, OffPolicy, Patience, Transitions
+from robopolicy.policy.stages import camera_frames
 from robopolicy.policy.wrappers import Residual, ResidualConfig
 from robopolicy.recipes import Count, Fraction, Rate, doc
 
@@ -65,7 +66,7 @@ class ResidualLearning(Method):
         self.loop = OffPolicy(config.batch_size, config.updates_per_chunk, config.replay_size, recent)
         self.standardize = RunningStandardizer(sim_state_size)
         self._state_size = base.normalizer.state_size
-        action_size = policy.input_size - policy.feature_size
+        action_size = policy.joined_size - policy.feature_size
         self.critic = mlp(sim_state_size + self._state_size + action_size, config.width, config.depth, 1)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("progress", torch.zeros(()))
@@ -78,8 +79,9 @@ class ResidualLearning(Method):
 
     def act(self, observation: Observation) -> tuple[Tensor, Memo]:
         policy, config = self.policy, self.config
-        state, features = policy.perceive(observation)
-        chunks = policy.propose(features, policy.noise(observation))
+        encoded = policy.perceive(observation)
+        state, features = encoded["state"], encoded["features"]
+        chunks = policy.base.decode(encoded, policy.noise(observation))
         correction = policy.correction(features, chunks)
         noise_scale = _between(config.exploration, config.final_exploration, float(self.progress))
         explored = policy.corrected(chunks, correction + noise_scale * torch.randn_like(correction))
@@ -120,16 +122,14 @@ class ResidualLearning(Method):
             metrics["correction"] = float(size.detach().sqrt())
         return metrics
 
-    def study(self, draw: Callable[[int], Observation], progress: float) -> dict[str, float]:
+    def study(self, draw: Callable[[int], Memo], progress: float) -> dict[str, float]:
         """Regress the estimator on the simulator's state: hard at first, since the actor needs it, then lightly."""
         policy, config = self.policy, self.config
         assert policy.estimator is not None
         for _ in range(max(1, round(config.estimator_steps * (1 - progress / 0.2)))):
             seen = draw(_ESTIMATOR_BATCH)
-            assert seen.sim_state is not None
-            images = {camera: policy.tensor(pixels) for camera, pixels in seen.images.items()}
-            estimate = policy.estimator(policy.normalizer.state_features(policy.tensor(seen.state)), images)
-            loss = nn.functional.smooth_l1_loss(estimate, self.standardize(policy.tensor(seen.sim_state)), beta=0.05)
+            estimate = policy.estimator(seen["features"], camera_frames(seen))
+            loss = nn.functional.smooth_l1_loss(estimate, self.standardize(seen["sim_state"]), beta=0.05)
             self._descend(loss, 2, config.estimator_rate * (1 - 0.9 * progress) ** 2)
         return {"estimator_loss": float(loss.detach())}
 

@@ -1,70 +1,97 @@
-"""The policy that behaviour cloning trains: an encoder for each camera, and a flow-matching head."""
+"""The policy that behaviour cloning trains: an encoder and a head."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
-import msgspec
 import torch
 from torch import Tensor, nn
 
 from robopolicy.contracts import Timing
-from robopolicy.errors import UserError
+from robopolicy.errors import UserError, look_up
 from robopolicy.policy.base import SteerablePolicy
-from robopolicy.policy.encoders.keypoints import KeypointEncoder
-from robopolicy.policy.heads.flow import FlowHead
+from robopolicy.policy.config import ClonedConfig
+from robopolicy.policy.draws import Draws
+from robopolicy.policy.encoders.encoder import Encoder
+from robopolicy.policy.encoders.published import Publisher
+from robopolicy.policy.heads import HEADS
+from robopolicy.policy.heads.bodies import make_body
+from robopolicy.policy.migration import rename_policy_tensors
 from robopolicy.policy.normalizer import Normalizer
-from robopolicy.recipes import Amount, Count, doc
+from robopolicy.policy.stages import Stage, Tensors
 from robopolicy.spec import Spec
+from robopolicy.words import TOKENIZER, Words
 
-
-class ClonedConfig(msgspec.Struct, frozen=True, kw_only=True):
-    encoder: Annotated[str, doc("'cnn', a timm model's name, or 'state' to use no camera.")] = "cnn"
-    keypoints: Annotated[Count, doc("Points that the encoder finds in each image.")] = 16
-    angles: Annotated[tuple[int, ...], doc("Positions in the state, from 0, of radians that wrap around.")] = ()
-    history: Annotated[Count, doc("Frames that the policy sees.")] = 1
-    horizon: Annotated[Count, doc("Actions that it predicts at once.")] = 16
-    execute: Annotated[Count, doc("Actions executed before it is asked again.")] = 8
-    width: Annotated[Count, doc("Units in each layer of the head.")] = 128
-    depth: Annotated[Count, doc("Residual blocks in the head.")] = 3
-    flow_steps: Annotated[Count, doc("Euler steps from noise to a chunk.")] = 4
-    temperature: Annotated[Amount, doc("Scale of the starting noise: 0 takes the most typical chunk.")] = 0.0
-
-    def __post_init__(self) -> None:
-        if self.execute > self.horizon:
-            raise UserError(f"execute ({self.execute}) cannot be more than horizon ({self.horizon}).")
+_VISION_NOISE_SHARE = 0.25
 
 
 class ClonedPolicy(SteerablePolicy):
     kind = "cloned"
+    config: ClonedConfig
+    words: Words | None
 
-    def __init__(self, spec: Spec, config: ClonedConfig, pretrained: bool = False) -> None:
-        """`pretrained` fetches a timm encoder's published weights; a saved policy brings its own."""
+    def __init__(self, spec: Spec, config: ClonedConfig, publisher: Publisher, words: Words | None) -> None:
         super().__init__()
         if not set(config.angles) <= set(range(len(spec.state))):
             raise UserError(f"angles is {list(config.angles)}, but the state has positions 0 to {len(spec.state) - 1}.")
-        self.spec, self.config, self.temperature = spec, config, config.temperature
+        head = look_up("head", config.head, HEADS)
+        self.spec, self.config, self.temperature, self.words = spec, config, config.temperature, words
         self.timing = Timing(config.history, config.horizon, config.execute)
-        self.noise_shape = (config.horizon, len(spec.action))
         self.normalizer = Normalizer(spec, self.timing, config.angles)
-        self.encoders = nn.ModuleList(
-            KeypointEncoder(config.encoder, size, config.keypoints, pretrained) for size in spec.cameras.values()
-        )
-        self.feature_size = self.normalizer.state_size + config.history * len(spec.cameras) * 2 * config.keypoints
-        self.head = FlowHead(self.feature_size, self.noise_shape, config.width, config.depth, config.flow_steps)
+        self.encoder = Encoder(spec, config, publisher)
+        self.arguments = {"published": publisher.known}
+        state_size = self.normalizer.state_size
+        self.feature_size = state_size + self.encoder.size
+        self.meaning = slice(state_size, state_size + self.encoder.meaning_size)
+        language_model = self.encoder.give_up_language_model() if config.body == "language-model" else None
+        body = partial(make_body, config, self.feature_size, language_model)
+        self.head = head(config, len(spec.action), body, self.meaning)
+        self.noise_shape = self.head.noise_shape
+        self.register_load_state_dict_pre_hook(rename_policy_tensors)  # type: ignore[no-untyped-call]
 
-    def encode(self, state: Tensor, images: dict[str, Tensor]) -> Tensor:
-        features = [self.normalizer.state_features(state)]
-        for camera, encoder in zip(self.spec.cameras, self.encoders, strict=True):
-            features.append(encoder(images[camera].flatten(0, 1)).reshape(state.shape[0], -1))
-        return torch.cat(features, dim=1)
+    @classmethod
+    def read(cls, spec: Spec, config: ClonedConfig, folder: Path, published: Mapping[str, Any] = {}) -> Self:
+        """The policy of a run, still without its weights. Nothing is downloaded."""
+        words = None if spec.instructions is None else Words.read(folder / TOKENIZER)
+        return cls(spec, config, Publisher(weights=False, known=published), words)
 
-    def decode(self, features: Tensor, noise: Tensor) -> Tensor:
-        return self.head(features, noise)  # type: ignore[no-any-return]
+    def write_files(self, folder: Path) -> None:
+        if self.words:
+            self.words.write(folder)
 
-    def jittered(self, features: Tensor, amount: float) -> Tensor:
-        """Features with noise, more of it on the state, so that the head cannot tell episodes apart by their joints."""
-        noise = amount * torch.randn_like(features)
-        noise[:, self.normalizer.state_size :] *= _KEYPOINT_NOISE_SHARE
-        return features + noise
+    def fit(self, state: Tensor, chunks: Tensor) -> None:
+        """Take the scales of states (B, T, S) and of the chunks (B, H, A) that followed them."""
+        self.normalizer.fit(state, chunks)
+        self.head.fit(self.normalizer.to_unit(chunks, state))
 
+    def pretrained_parts(self) -> list[nn.Module]:
+        return self.encoder.pretrained_parts() + ([self.head.body.blocks] if self.head.body.large else [])
 
-_KEYPOINT_NOISE_SHARE = 0.25
+    def share(self, other: "ClonedPolicy") -> None:
+        """Use, in place of its own, the parts of `other` that do not depend on the robot."""
+        self.encoder.share(other.encoder)
+        self.head.body.blocks = other.head.body.blocks
+
+    def looking_stages(self) -> list[Stage]:
+        stage = Stage("backbone", lambda given: {"looked": self.encoder.look(given)}, large=self.config.has_backbone)
+        return [stage] if self.encoder.pretrained_parts() else []
+
+    def encode(self, tensors: Tensors, draws: Draws | None = None, token_noise: float = 0.0) -> Tensors:
+        features, context = self.encoder(tensors, draws, token_noise)
+        return {"features": torch.cat([self.normalizer.state_features(tensors["state"]), *features], dim=1), **context}
+
+    def decoding_stages(self) -> list[Stage]:
+        return self.head.stages()
+
+    def loss(self, tensors: Tensors, chunks: Tensor, draws: Draws, feature_noise: float, token_noise: float) -> Tensor:
+        """Each sample's loss (B,), for chunks in robot units. `tensors` may hold what was `looked` at beforehand."""
+        if self.encoder.pretrained_parts() and "looked" not in tensors:
+            tensors = tensors | {"looked": self.encoder.look(tensors)}
+        encoded = self.encode(tensors, draws.once, token_noise)
+        # More of the noise is on the state, so that the head cannot tell episodes apart by their joints.
+        noise = feature_noise * draws.once.normal(self.feature_size)
+        noise[:, self.normalizer.state_size :] *= _VISION_NOISE_SHARE
+        encoded["features"] = encoded["features"] + noise
+        losses = self.head.loss(encoded, self.normalizer.to_unit(chunks, tensors["state"]), draws)
+        return losses.view(-1, len(chunks)).mean(0)

@@ -17,6 +17,19 @@ def mlp(inputs: int, width: int, depth: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers, last)
 
 
+class Film(nn.Module):
+    """Scales and shifts each channel by amounts that follow from a condition, the same at every place."""
+
+    def __init__(self, condition_size: int, channels: int) -> None:
+        super().__init__()
+        self.amounts = nn.Linear(condition_size, 2 * channels)
+
+    def forward(self, values: Tensor, condition: Tensor) -> Tensor:
+        """(B, places, channels) and (B, condition_size)."""
+        scale, shift = self.amounts(condition)[:, None].chunk(2, dim=2)
+        return torch.addcmul(shift, values, 1 + scale)
+
+
 class Standardizer(nn.Module):
     """Shifts and scales values to about zero mean and unit spread, by statistics that are set once and then frozen."""
 

@@ -48,7 +48,7 @@ class OffPolicy:
     batch_size: int
     updates_per_chunk: float
     replay_size: int
-    recent_size: int = 0  # raw observations to keep for `Method.study`, which is not called if this is 0
+    recent_size: int = 0  # images to keep for `Method.study`, which is not called if this is 0
 
 
 class LoopSettings(Protocol):
@@ -86,8 +86,8 @@ class Method(nn.Module, ABC):
     def update(self, batch: Transitions, progress: float) -> dict[str, float]:
         """Learn from one batch, `progress` (0 to 1) of the way through the budget, and return diagnostics."""
 
-    def study(self, draw: Callable[[int], Observation], progress: float) -> dict[str, float]:
-        """Learn from raw observations, which are too large for replay. `draw(n)` gives n recent ones at random."""
+    def study(self, draw: Callable[[int], Memo], progress: float) -> dict[str, float]:
+        """Learn from images, which are too large for replay. `draw(n)` gives n recent memos, with `images.<n>`."""
         return {}
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -11,16 +12,21 @@ from torch import Tensor
 from robopolicy.contracts import Observation
 from robopolicy.errors import UserError, look_up
 from robopolicy.files import atomic_path, read_versioned, write_json
+from robopolicy.policy.adapters.steered import Steered, SteeredConfig
 from robopolicy.policy.base import SteerablePolicy, Wrapper
-from robopolicy.policy.cloned import ClonedConfig, ClonedPolicy
+from robopolicy.policy.cloned import ClonedPolicy
 from robopolicy.policy.compute import best_device
+from robopolicy.policy.config import ClonedConfig
 from robopolicy.policy.wrappers import BestOfN, BestOfNConfig, Residual, ResidualConfig
 from robopolicy.spec import Spec
 
 SAMPLE_COUNT = 256
-_VERSION = 1
+_VERSION = 2
+_APART = "stored_apart."  # in the names of weights that a policy writes and reads by itself
+_LARGE = 100_000  # values in a tensor
 _KINDS: dict[str, tuple[Any, type[msgspec.Struct]]] = {
     ClonedPolicy.kind: (ClonedPolicy, ClonedConfig),
+    Steered.kind: (Steered, SteeredConfig),
     Residual.kind: (Residual, ResidualConfig),
     BestOfN.kind: (BestOfN, BestOfNConfig),
 }
@@ -29,23 +35,25 @@ _KINDS: dict[str, tuple[Any, type[msgspec.Struct]]] = {
 class _Layer(msgspec.Struct):
     kind: str
     config: dict[str, Any]
-    arguments: dict[str, int]
+    arguments: dict[str, Any]
 
 
 class _Description(msgspec.Struct):
     format_version: int
     spec: Spec
-    layers: list[_Layer]  # the cloned policy, then each wrapper around it
+    layers: list[_Layer]  # the base, then each wrapper around it
 
 
 def save_policy(policy: SteerablePolicy, seen: Observation, folder: Path) -> None:
     """`seen` are observations that the policy has met. A few are kept, so that export can calibrate with no data."""
-    images = {f"images.{camera}": seen.images[camera] for camera in policy.spec.cameras}
-    samples = {
-        name: torch.from_numpy(values[:SAMPLE_COUNT]) for name, values in {"state": seen.state, **images}.items()
-    }
-    save_tensors(samples, folder / "samples.safetensors")
-    save_tensors(policy.state_dict(), folder / "policy.safetensors")
+    seen = seen[:SAMPLE_COUNT].prepared_for(policy.spec, policy.timing)
+    samples = {"state": seen.state, **{f"images.{camera}": pixels for camera, pixels in seen.images.items()}}
+    if policy.words and seen.instruction is not None:
+        samples["instructions"] = np.frombuffer(msgspec.json.encode(seen.instruction.tolist()), np.uint8)
+    save_tensors({name: torch.tensor(values) for name, values in samples.items()}, folder / "samples.safetensors")
+    weights = {name: _compact(values) for name, values in policy.state_dict().items() if _APART not in name}
+    save_tensors(weights, folder / "policy.safetensors")
+    policy.write_files(folder)
     # Written last: its presence marks a run as finished.
     write_json(folder / "policy.json", _Description(_VERSION, policy.spec, _layers(policy)))
 
@@ -57,8 +65,8 @@ def load_policy(folder: Path) -> SteerablePolicy:
     try:
         for layer in description.layers:
             build, config = look_up("kind of policy", layer.kind, _KINDS)
-            built = build(built, msgspec.convert(layer.config, config), **layer.arguments)
-        built.load_state_dict(weights)
+            built = build.read(built, msgspec.convert(layer.config, config), folder, **layer.arguments)
+        built.load_state_dict(weights | {name: values for name, values in built.state_dict().items() if _APART in name})
     except (msgspec.ValidationError, RuntimeError, TypeError) as error:
         raise UserError(f"The policy in {folder} is damaged: {' '.join(str(error).split())}") from error
     return built.to(best_device()).eval()  # type: ignore[no-any-return]
@@ -66,14 +74,15 @@ def load_policy(folder: Path) -> SteerablePolicy:
 
 def load_samples(folder: Path, spec: Spec) -> Observation:
     samples = load_tensors(folder / "samples.safetensors")
-    return Observation(
-        samples["state"].numpy(), {camera: samples[f"images.{camera}"].numpy() for camera in spec.cameras}
-    )
+    images = {camera: samples[f"images.{camera}"].numpy() for camera in spec.cameras}
+    said = np.array(msgspec.json.decode(samples["instructions"].numpy()), object) if "instructions" in samples else None
+    return Observation(samples["state"].numpy(), images, instruction=said)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     with atomic_path(path) as scratch:
-        copies = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        # Copies, since safetensors refuses a tensor that has two names.
+        copies = {name: values.detach().to("cpu", copy=True).contiguous() for name, values in tensors.items()}
         scratch.write_bytes(safetensors.torch.save(copies))
 
 
@@ -82,6 +91,13 @@ def load_tensors(path: Path) -> dict[str, torch.Tensor]:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
+
+
+def _compact(weights: Tensor) -> Tensor:
+    """In bf16 where that loses nothing, as with most published weights that were not trained further."""
+    if weights.numel() > _LARGE and weights.is_floating_point() and weights.bfloat16().to(weights).equal(weights):
+        return weights.bfloat16()
+    return weights
 
 
 def _layers(policy: SteerablePolicy) -> list[_Layer]:

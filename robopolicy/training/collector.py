@@ -26,7 +26,7 @@ class Collector:
         self._player, self._ids = Player(task, method.policy), all_ids(task.num_envs)
         self._lengths = np.zeros(task.num_envs, np.int64)
         self._successful_lengths: deque[int] = deque(maxlen=100)
-        self._state, self._chunks, self._memo = self._decide(self._start(self._ids))
+        self._state, self._chunks, self.memo = self._decide(self._start(self._ids))
 
     def play_round(self, wait: Callable[[], object] = lambda: None) -> Transitions:
         """Execute one chunk in every environment, then restart those whose episode ended.
@@ -49,7 +49,7 @@ class Collector:
         wait()
         state, chunks, memo = self._decide(following)
         transitions = Transitions(
-            memo=self._memo,
+            memo=self.memo,
             action=policy.normalizer.to_unit(policy.tensor(played.actions), self._state),
             reward=policy.tensor(played.rewards @ gamma ** np.arange(played.rewards.shape[1])),
             discount=policy.tensor(gamma**played.steps * ~played.terminated),
@@ -59,7 +59,7 @@ class Collector:
         rows = self._ids.copy()
         rows[ended] = count + np.arange(len(ended))
         self._state, self._chunks = state[rows], chunks[rows]
-        self._memo = {name: value[rows] for name, value in memo.items()}
+        self.memo = {name: value[rows] for name, value in memo.items()}
         return transitions
 
     def observation(self) -> Observation:

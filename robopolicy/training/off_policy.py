@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from robopolicy.contracts import Observation
+from robopolicy.bundle import graph_inputs
 from robopolicy.policy.compute import autocast
-from robopolicy.policy.method import Method, OffPolicy, Transitions, with_prefix
+from robopolicy.policy.method import Memo, Method, OffPolicy, Transitions
 from robopolicy.training.collector import Collector
 from robopolicy.training.replay import Replay
 
@@ -27,7 +27,8 @@ class OffPolicyLoop:
 
     def iterate(self, collector: Collector, progress: float) -> dict[str, float]:
         if self._settings.recent_size:
-            self._remember(collector.observation())
+            images = graph_inputs(collector.observation(), None)
+            self._recent.add(collector.memo | {name: torch.as_tensor(values) for name, values in images.items()})
         learning = self._learner.submit(self._learn, progress)
         with self._autocast():
             self._replay.add(collector.play_round(learning.result).flat())
@@ -48,15 +49,8 @@ class OffPolicyLoop:
     def _autocast(self) -> torch.autocast:
         return autocast(self._method.policy.device, self._method.config.precision)
 
-    def _remember(self, seen: Observation) -> None:
-        images = {f"images.{camera}": pixels for camera, pixels in seen.images.items()}
-        arrays = {"state": seen.state, "sim_state": seen.sim_state, **images}
-        self._recent.add({name: torch.as_tensor(values) for name, values in arrays.items()})
-
-    def _recall(self, count: int) -> Observation:
-        rows = self._recent.sample(count)
-        images = {camera: pixels.numpy() for camera, pixels in with_prefix(rows, "images.").items()}
-        return Observation(rows["state"].numpy(), images, rows["sim_state"].numpy())
+    def _recall(self, count: int) -> Memo:
+        return {name: values.to(self._method.policy.device) for name, values in self._recent.sample(count).items()}
 
 
 def _use_threads(count: int) -> None:

@@ -5,15 +5,18 @@ from collections.abc import Callable
 from statistics import fmean
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
-from robopolicy.contracts import Policy, Task
+from robopolicy.contracts import Policy, Task, all_ids
 from robopolicy.evaluation.results import Comparison, Result, compare, measure
+from robopolicy.evaluation.rollouts import Player
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.method import Method, with_prefix
 from robopolicy.progress import note, progress
 from robopolicy.seeds import Purpose, episode_seeds
+from robopolicy.training.checkpoint import learned, restore, snapshot
 from robopolicy.training.collector import Collector
 from robopolicy.training.off_policy import OffPolicyLoop
 from robopolicy.training.run import CHECKPOINT_SECONDS, Run
@@ -48,7 +51,7 @@ def refine(
 ) -> Verdict:
     """Train `method` for its config's steps, or else for `minutes`. The run ends with the base unless it was beaten."""
     config, policy = method.config, method.policy
-    saved = run.restore(method, method.optimizer)
+    saved = restore(run.read_checkpoint(), method, method.optimizer)
     counts = {name: value.item() for name, value in with_prefix(saved, "count.").items()}
     collector = Collector(
         make_task(config.num_envs), method, seed, int(counts.get("episodes", 0)), int(counts.get("env_steps", 0))
@@ -76,7 +79,7 @@ def refine(
                     note("Warning: this policy almost never succeeds, so RL has little to go on. Add demonstrations.")
                 if result.rate >= best_success:
                     best_success = result.rate
-                    best = {name: value.clone() for name, value in policy.state_dict().items()}
+                    best = {name: value.clone() for name, value in learned(policy, policy).items()}
                 checks = max(checks, int(spent() * _CHECKS)) + 1 if checks else 1
                 continue
             metrics = loop.iterate(collector, spent())
@@ -98,14 +101,27 @@ def refine(
                     "checks": checks,
                     "best_success": best_success,
                 }
-                run.save(method, method.optimizer, _loop_state(counts, best, loop.state()))
+                loop_state = _loop_state(counts, best, loop.state())
+                run.write_checkpoint(snapshot(learned(method, policy), method.optimizer, loop_state))
                 last_checkpoint = time.monotonic()
         advance(1.0, f"{collector.env_steps:,} steps, best {best_success:.0%}")
 
-    policy.load_state_dict(best)
+    policy.load_state_dict(best, strict=False)
     before, after, improved = contest(check_task, base, policy, seed, check_episodes)
     run.finish(policy if improved else base, collector.observation())
     return Verdict(before, after, compare(before, after), improved, collector.env_steps, time.monotonic() - started)
+
+
+def fit_to_rollouts(policy: SteerablePolicy, task: Task, seed: int) -> None:
+    """Fit the normalizer of a policy that has none to what it does in one episode of each environment."""
+    player, ids, states, chunks = Player(task, policy), all_ids(task.num_envs), [], []
+    player.start(ids, episode_seeds(Purpose.TRAIN, seed, len(ids)))
+    while len(ids):
+        seen = player.observation(ids)
+        states.append(seen.state)
+        chunks.append(policy.sample(seen)[:, 0])
+        ids = ids[~player.play(ids, chunks[-1]).ended]
+    policy.normalizer.fit(policy.tensor(np.concatenate(states)), policy.tensor(np.concatenate(chunks)))
 
 
 def contest(task: Task, base: Policy, refined: Policy, seed: int, episodes: int) -> tuple[Result, Result, bool]:

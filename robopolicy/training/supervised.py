@@ -1,89 +1,150 @@
 """The supervised loop: behaviour cloning."""
 
+import copy
 import math
 import time
-from typing import Annotated
+from contextlib import AbstractContextManager
 
-import msgspec
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from robopolicy.errors import UserError
-from robopolicy.frames import Frames
-from robopolicy.policy.cloned import ClonedConfig, ClonedPolicy
-from robopolicy.policy.compute import Precision, autocast, best_device
+from robopolicy.policy.compute import autocast
 from robopolicy.policy.saving import SAMPLE_COUNT
 from robopolicy.progress import progress
-from robopolicy.recipes import Amount, Count, Rate, doc
+from robopolicy.training.adaptation import merge_lora, recompute_layers, repeated_layers
+from robopolicy.training.checkpoint import learned, like, restore, snapshot, whole
+from robopolicy.training.processes import Processes, without_averaging
+from robopolicy.training.recipe import TrainRecipe
 from robopolicy.training.run import CHECKPOINT_SECONDS, Run
-from robopolicy.training.windows import Windows
+from robopolicy.training.trainee import Trainee
+from robopolicy.training.windows import evenly
 
 _LOG_EVERY = 50  # steps
 _WARM_UP_SHARE = 0.03
+_HELD_OUT_CHECKS, _HELD_OUT_ROWS = 10, 256
 
 
-class TrainRecipe(ClonedConfig, frozen=True, kw_only=True):
-    pretrained: Annotated[bool, doc("Start a timm encoder from its published weights.")] = True
-    cameras: Annotated[tuple[str, ...], doc("Cameras to use, by name; all of them if none is named.")] = ()
-    failures: Annotated[bool, doc("Where some episodes are marked as successes, clone the others too.")] = False
-    image_size: Annotated[
-        int, msgspec.Meta(ge=16, le=1024), doc("Images are stretched to a square of this many pixels a side.")
-    ] = 64
-    steps: Annotated[Count, doc("Gradient steps.")] = 3000
-    batch_size: Annotated[Count, doc("Observations in each step.")] = 32
-    noise_draws: Annotated[Count, doc("Noises drawn for each observation in each step.")] = 4
-    learning_rate: Annotated[Rate, doc("AdamW's peak rate; it warms up, then falls along a cosine.")] = 4e-3
-    weight_decay: Annotated[Amount, doc("AdamW's weight decay.")] = 0.01
-    feature_noise: Annotated[Amount, doc("Noise on the normalised state and keypoints, against memorising.")] = 0.2
-    image_shift: Annotated[int, msgspec.Meta(ge=0), doc("Largest random shift of each image, in pixels.")] = 2
-    precision: Annotated[Precision, doc("auto, bf16 or fp32; auto takes bf16 where the hardware has it.")] = "auto"
-
-
-def new_policy(datasets: list[Frames], recipe: TrainRecipe, seed: int) -> tuple[ClonedPolicy, Windows]:
-    """An untrained policy, normalised to the data, and the data's training windows."""
-    torch.manual_seed(seed)
-    windows = Windows(datasets, recipe.history, recipe.horizon)
-    policy = ClonedPolicy(windows.spec, recipe, recipe.pretrained)
-    policy.normalizer.fit(*map(policy.tensor, windows.for_statistics()))
-    return policy.to(best_device()), windows
-
-
-def clone(policy: ClonedPolicy, windows: Windows, recipe: TrainRecipe, run: Run, seed: int) -> float:
-    """Train `policy` in place, from the run's checkpoint if it has one, and return the last logged loss."""
-    optimizer = torch.optim.AdamW(policy.parameters(), betas=(0.9, 0.99), weight_decay=recipe.weight_decay, fused=True)
-    saved = run.restore(policy, optimizer)
-    first_step, loss_sum = int(saved.get("step", 0)), saved.get("loss_sum", torch.zeros(())).to(policy.device)
-    mixed_precision = autocast(policy.device, recipe.precision)
-    last_checkpoint, mean_loss = time.monotonic(), math.nan
-    policy.train()
+def clone(trainee: Trainee, recipe: TrainRecipe, run: Run | None, seed: int, processes: Processes) -> dict[str, float]:
+    """Train, from the run's checkpoint if it has one, and return the last metrics. Only the main process has a `run`."""
+    parts = _parts(trainee, recipe, processes)
+    finished = copy.deepcopy(trainee.embodiments[0].policy) if processes.shards and run else None
+    policy, windows = trainee.embodiments[0].policy, trainee.embodiments[0].windows
+    trainee.to(processes.device).look_ahead()
+    if recipe.checkpointing:
+        recompute_layers(policy)
+    model = processes.spread(trainee.train(), repeated_layers(policy))
+    weights = [weight for weight in trainee.parameters() if weight.requires_grad]
+    optimizer, rates = _optimizer(weights, policy.pretrained_parts(), recipe)
+    saved = restore(processes.from_main(run.read_checkpoint() if run else {}), trainee, optimizer)
+    first_step, loss_sum = int(saved.get("step", 0)), saved.get("loss_sum", torch.zeros(())).to(processes.device)
+    average = [
+        like(saved[f"average.{number}"], weight) if saved else weight.detach().clone()
+        for number, weight in enumerate(weights if recipe.ema else ())
+    ]
+    last_checkpoint, metrics = time.monotonic(), {}
     with progress("Cloning", recipe.steps) as advance:
         for step in range(first_step + 1, recipe.steps + 1):
-            # A step's batch depends on its number alone, so a resumed run sees the same ones.
-            seen, chunks = windows.batch(np.random.default_rng([seed, step]), recipe.batch_size, recipe.image_shift)
-            with mixed_precision:
-                frames = {camera: policy.tensor(pixels) for camera, pixels in seen.images.items()}
-                state = policy.tensor(seen.state)
-                features = policy.jittered(policy.encode(state, frames), recipe.feature_noise)
-                target = policy.normalizer.to_unit(policy.tensor(chunks), state)
-                loss = policy.head.loss(features, target, recipe.noise_draws).mean()
             optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
-            optimizer.param_groups[0]["lr"] = recipe.learning_rate * _schedule(step / (recipe.steps + 1))
+            # A step's batch depends on its number alone, so a resumed run sees the same ones.
+            loss = _backward(model, [seed, step], parts, recipe, processes)
+            if recipe.max_gradient:
+                nn.utils.clip_grad_norm_(weights, recipe.max_gradient)
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * _schedule(step / (recipe.steps + 1))
             optimizer.step()
-            loss_sum += loss.detach()
+            loss_sum += processes.total(loss)
+            if average:
+                with torch.no_grad():
+                    torch._foreach_lerp_(average, weights, 1 - min(recipe.ema, step / (step + 9)))  # type: ignore[arg-type]
+                    if step == recipe.steps:
+                        torch._foreach_copy_(weights, average)  # type: ignore[arg-type]
 
             if step % _LOG_EVERY == 0 or step == recipe.steps:
-                mean_loss = float(loss_sum) / ((step - 1) % _LOG_EVERY + 1)
-                if not math.isfinite(mean_loss):
+                metrics = {"loss": float(loss_sum) / ((step - 1) % _LOG_EVERY + 1)}
+                if not math.isfinite(metrics["loss"]):
                     raise UserError(f"Training diverged by step {step}. Lower --learning-rate, with a new --out.")
                 loss_sum.zero_()
-                run.tracker.log(step, {"loss": mean_loss})
-                advance(step, f"loss {mean_loss:.3f}")
-            if time.monotonic() - last_checkpoint > CHECKPOINT_SECONDS and step < recipe.steps:
-                run.save(policy, optimizer, {"step": torch.tensor(step), "loss_sum": loss_sum})
+                if recipe.held_out and (step * _HELD_OUT_CHECKS) % recipe.steps < _LOG_EVERY * _HELD_OUT_CHECKS:
+                    metrics["held_out_loss"] = _held_out_loss(trainee, recipe, processes)
+                if run:
+                    run.tracker.log(step, metrics)
+                advance(step, f"loss {metrics['loss']:.3f}")
+            if processes.from_main(time.monotonic() - last_checkpoint > CHECKPOINT_SECONDS) and step < recipe.steps:
+                loop_state = {f"average.{number}": values for number, values in enumerate(average)}
+                loop_state |= {"step": torch.tensor(step), "loss_sum": loss_sum}
+                tensors = snapshot(learned(trainee, trainee), optimizer, loop_state)
+                if run:
+                    run.write_checkpoint(tensors)
                 last_checkpoint = time.monotonic()
-    run.finish(policy.eval(), windows.batch(np.random.default_rng(seed), SAMPLE_COUNT)[0])
-    return mean_loss
+
+    gathered = {name: whole(value) for name, value in learned(policy, policy).items()} if processes.shards else {}
+    if run:
+        finished = finished or policy
+        finished.load_state_dict(gathered, strict=False)
+        merge_lora(finished)
+        run.finish(finished.eval(), windows.batch(windows.draw(np.random.default_rng(seed), SAMPLE_COUNT)).seen)
+    return metrics
+
+
+def _parts(trainee: Trainee, recipe: TrainRecipe, processes: Processes) -> list[slice]:
+    """This process's rows of each batch, for each pass."""
+    count, fewest = processes.count * recipe.accumulation, min(each.batch_size for each in trainee.embodiments)
+    if fewest < count:
+        raise UserError(
+            f"{processes.count} processes with --accumulation {recipe.accumulation} need {count} observations of each "
+            f"robot in a batch, and one has {fewest}. Raise --batch-size."
+        )
+    return [slice(first, None, count) for first in range(processes.index, count, processes.count)]
+
+
+def _optimizer(
+    weights: list[nn.Parameter], pretrained: list[nn.Module], recipe: TrainRecipe
+) -> tuple[torch.optim.Optimizer, list[float]]:
+    """And the peak learning rate of each of its groups."""
+    slow = {weight for part in pretrained for weight in part.parameters()}
+    groups: dict[float, list[nn.Parameter]] = {}
+    for weight in weights:
+        groups.setdefault(recipe.learning_rate * (recipe.pretrained_rate if weight in slow else 1), []).append(weight)
+    members = [{"params": group} for group in groups.values()]
+    return torch.optim.AdamW(members, betas=(0.9, 0.99), weight_decay=recipe.weight_decay, fused=True), list(groups)
+
+
+def _backward(
+    model: nn.Module, key: list[int], parts: list[slice], recipe: TrainRecipe, processes: Processes
+) -> Tensor:
+    """Add up the gradient of this process's parts, and return their share of the loss."""
+
+    def run(part: slice) -> Tensor:
+        with autocast(processes.device, recipe.precision):
+            loss: Tensor = model(key, part)
+        (loss * processes.count).backward()  # type: ignore[no-untyped-call]  # Gradients are averaged over them.
+        return loss.detach()
+
+    losses = []
+    for part in parts[:-1]:
+        with _same_random_numbers(processes.device), without_averaging(model):
+            losses.append(run(part))
+    return sum(losses, run(parts[-1]))
+
+
+@torch.no_grad()
+def _held_out_loss(trainee: Trainee, recipe: TrainRecipe, processes: Processes) -> float:
+    """On the same rows with the same noise each time, and in batches no larger than training's."""
+    rows = evenly(trainee.embodiments[0].windows.held_out, _HELD_OUT_ROWS)
+    size = max(1, recipe.batch_size // (processes.count * recipe.accumulation))
+    trainee.eval()
+    with _same_random_numbers(processes.device), autocast(processes.device, recipe.precision):
+        torch.manual_seed(0)
+        total = sum(float(trainee([0], slice(None), rows[first : first + size])) for first in range(0, len(rows), size))
+    trainee.train()
+    return total / len(rows)
+
+
+def _same_random_numbers(device: torch.device) -> AbstractContextManager[object]:
+    """Whatever follows draws the numbers that were drawn inside."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def _schedule(progress: float) -> float:

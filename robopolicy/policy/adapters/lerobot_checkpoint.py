@@ -1,8 +1,9 @@
-"""LeRobot's ACT and diffusion checkpoints as stateless policies. LeRobot's own code normalises and samples."""
+"""Any LeRobot checkpoint as a stateless policy. LeRobot's own code normalises and samples."""
 
 import contextlib
 import sys
-from abc import abstractmethod
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robopolicy.arrays import Floats
+from robopolicy.arrays import Floats, Ints
 from robopolicy.contracts import Observation, Timing
-from robopolicy.engines import FED_BACK
 from robopolicy.errors import UserError, import_extra
-from robopolicy.files import read_json
-from robopolicy.policy.compute import best_device
-from robopolicy.policy.stages import Stage, TorchPolicy
+from robopolicy.policy.base import CONTEXT, repeated
+from robopolicy.policy.stages import Stage, Tensors, TorchPolicy, camera_frames, run_stages
 from robopolicy.seeds import sampler_noise, step_keys
 from robopolicy.spec import Spec
+from robopolicy.words import ABSENT
 
-_STATE, _ACTION = "observation.state", "action"
+STATE, ACTION, IMAGES = "observation.state", "action", "observation.images"
 _CONSTANT = 1e-5  # a spread under which a joint never moved; LeRobot would turn one tick of it into millions
+_WITHOUT_LANGUAGE = ("act", "diffusion", "vqbet", "tdmpc", "gaussian_actor")
+_STEERABLE = ("smolvla", "pi0", "pi05", "eo1", "wall_oss_05")  # by noise (chunk_size, max_action_dim) alone
+_MOST_BYTES = 1024  # of an instruction
+_LARGEST_BATCH = 16  # a VLA takes over 100 MB for each observation
 
 
 class Checkpoint(TorchPolicy):
@@ -29,48 +33,49 @@ class Checkpoint(TorchPolicy):
 
     constant: Tensor
     typical: Tensor
+    noise_shape: tuple[int, ...] = (1,)
+    temperature = 0.0
 
     def __init__(self, folder: Path, fps: int) -> None:
         super().__init__()
-        policies = import_extra("lerobot.policies", "lerobot")
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                self.settings = settings = import_extra("lerobot.configs", "lerobot").PreTrainedConfig.from_pretrained(
-                    folder
-                )
-                # The checkpoint holds the backbone's weights, which LeRobot would download only to overwrite them.
-                settings.device, settings.pretrained_backbone_weights, settings.compile_model = "cpu", None, False
-                self.policy = policies.get_policy_class(settings.type).from_pretrained(
-                    folder, config=settings, strict=True
-                )
-                self._pre, self._post = policies.make_pre_post_processors(
-                    settings, pretrained_path=folder, preprocessor_overrides={"device_processor": {"device": "cpu"}}
-                )
-        except Exception as error:  # LeRobot and the libraries under it each raise their own kinds.
-            raise UserError(
-                f"Cannot load the LeRobot checkpoint in {folder}: {' '.join(str(error).split())}"
-            ) from error
+        self.folder = folder
+        with _blaming(f"Cannot load the LeRobot checkpoint in {folder}"):
+            self.settings, self.policy, self.pre, self.post = _load(folder)
+        settings = self.settings
         if settings.robot_state_feature is None or settings.env_state_feature or not settings.image_features:
             raise UserError(
-                f"{folder} takes {', '.join(settings.input_features)}. Only {_STATE} with cameras is supported."
+                f"{folder} takes {', '.join(settings.input_features)}. Only {STATE} with cameras is supported."
             )
 
-        self._image_keys = list(settings.image_features)
+        # A fine-tuned checkpoint still declares its base's inputs. Its own are in its statistics and its renaming.
+        renamed = {new: old for step in self.pre.steps for old, new in getattr(step, "rename_map", {}).items()}
+        declared = [key for key in settings.image_features if "empty_camera" not in key]
+        self.resizes = any(getattr(settings, name, None) for name in ("resize_imgs_with_padding", "image_resolution"))
+        self.image_keys = [key for key in declared if key in renamed and self.resizes] or declared
+        for key in self.image_keys:
+            self._statistics(self.pre, key, "VISUAL", 1)
+        typical, spread = self._statistics(self.pre, STATE, "STATE", settings.robot_state_feature.shape[0])
+        self.register_buffer("typical", typical)
+        self.register_buffer("constant", spread < _CONSTANT)
+        self.state_spread = spread.numpy()
+        self._action_spread = self._statistics(self.post, ACTION, "ACTION", settings.action_feature.shape[0])[1].numpy()
+        reads = settings.type not in _WITHOUT_LANGUAGE
+        self.words = _as_bytes if reads else None
         self.spec = Spec(
-            state=("",) * settings.robot_state_feature.shape[0],
+            state=("",) * len(typical),
             action=("",) * settings.action_feature.shape[0],
             fps=fps,
             cameras={
-                key.removeprefix("observation.").removeprefix("images."): (feature.shape[1], feature.shape[2])
-                for key, feature in settings.image_features.items()
+                renamed.get(key, key).removeprefix("observation.").removeprefix("images."): tuple(
+                    settings.image_features[key].shape[1:]
+                )
+                for key in self.image_keys
             },
+            instructions=() if reads else None,
         )
-        for key in self._image_keys if settings.normalization_mapping.get("VISUAL") != "IDENTITY" else ():
-            _statistics(self._pre, key, folder)
-        typical, spread = _statistics(self._pre, _STATE, folder)
-        self.register_buffer("typical", typical.reshape(-1))
-        self.register_buffer("constant", spread.reshape(-1) < _CONSTANT)
-        self.state_spread, self._action_spread = spread.numpy(), _statistics(self._post, _ACTION, folder)[1].numpy()
+        if settings.type in _STEERABLE:
+            self.noise_shape, self.temperature = (settings.chunk_size, settings.max_action_dim), 1.0
+        self.timing = self._find_timing()
 
     def motion_scale(self) -> Floats:
         """Half of the spread of the actions in its dataset, since a checkpoint says nothing of motion."""
@@ -78,156 +83,126 @@ class Checkpoint(TorchPolicy):
 
     @torch.no_grad()
     def sample(self, observation: Observation, n: int = 1) -> Floats:
-        observation = observation.prepared_for(self.spec, self.timing)
-        batch = {_STATE: self._unit_state(torch.tensor(observation.state))}
-        batch |= self._unit_images(*map(torch.tensor, observation.images.values()))
-        device = next(self.policy.parameters()).device
-        chunks = self._predict({key: values.to(device) for key, values in batch.items()}, observation, n).cpu()
-        return self._post(chunks.flatten(0, 1)).unflatten(0, (-1, n)).numpy()  # type: ignore[no-any-return]
-
-    @abstractmethod
-    def _predict(self, batch: dict[str, Tensor], observation: Observation, n: int) -> Tensor:
-        """Normalised chunks (B, n, H, A), from normalised inputs with a time axis."""
-
-    def _unit_state(self, state: Tensor) -> Tensor:
-        return self._pre({_STATE: torch.where(self.constant, self.typical, state)})[_STATE]  # type: ignore[no-any-return]
-
-    def _unit_images(self, *images: Tensor) -> dict[str, Tensor]:
-        """uint8 (B, T, height, width, 3) to normalised (B, T, 3, height, width), by LeRobot's key."""
-        batch = self._pre(
-            {key: frames.movedim(-1, -3) / 255 for key, frames in zip(self._image_keys, images, strict=True)}
-        )
-        return {key: batch[key] for key in self._image_keys}
-
-
-class Act(Checkpoint):
-    noise_shape, temperature = (1,), 0.0
-
-    def __init__(self, folder: Path, fps: int) -> None:
-        super().__init__(folder, fps)
-        self.timing = Timing(1, self.settings.chunk_size, self.settings.n_action_steps)
-
-    def _predict(self, batch: dict[str, Tensor], observation: Observation, n: int) -> Tensor:
-        chunks: Tensor = self.policy.predict_action_chunk({key: values[:, 0] for key, values in batch.items()})
-        return chunks[:, None].expand(-1, n, -1, -1)
+        tensors = self.inputs(observation.prepared_for(self.spec, self.timing))
+        noise = self.tensor(sampler_noise(observation, n, self.noise_shape, self.temperature)).flatten(0, 1)
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(int(step_keys(observation)[0]))  # for a sampler that takes no noise from outside
+            encoded = repeated(run_stages(self.encoding_stages(), tensors), n)
+            actions = run_stages(self.decoding_stages(), encoded | {"noise": noise})["actions"]
+        return actions.unflatten(0, (-1, n)).cpu().numpy()  # type: ignore[no-any-return, no-untyped-call]
 
     def stages(self) -> list[Stage]:
-        model = self.policy.model
-
-        def encode(*images: Tensor) -> Tensor:
-            """Tokens (N, B, D) of all cameras. LeRobot lists them one by one, which makes a slow graph."""
-            maps = [model.backbone(frames[:, 0])["feature_map"] for frames in self._unit_images(*images).values()]
-            self._maps = [feature_map.shape for feature_map in maps]
-            return torch.cat([_tokens(model.encoder_img_feat_input_proj(feature_map)) for feature_map in maps])
-
-        def predict(state: Tensor, features: Tensor) -> Tensor:
-            latent = model.encoder_latent_input_proj.bias[None, None]  # of the zero latent that inference uses
-            tokens = torch.cat([latent, model.encoder_robot_state_input_proj(state), features])
-            places = [_tokens(model.encoder_cam_feat_pos_embed(torch.zeros(shape))) for shape in self._maps]
-            place = torch.cat([model.encoder_1d_feature_pos_embed.weight[:, None], *places])
-            queries = model.decoder_pos_embed.weight[:, None]
-            memory = model.encoder(tokens, pos_embed=place)
-            decoded = model.decoder(
-                torch.zeros_like(queries), memory, encoder_pos_embed=place, decoder_pos_embed=queries
-            )
-            return model.action_head(decoded.transpose(0, 1))  # type: ignore[no-any-return]
-
-        return [
-            Stage("state", self._unit_state, ("state",), ("unit_state",)),
-            Stage("encoder", encode, self.image_names(), ("features",)),
-            Stage("head", predict, ("unit_state", "features"), ("chunks",)),
-            Stage("actions", self._post, ("chunks",), ("actions",)),
-        ]
-
-
-class Diffusion(Checkpoint):
-    temperature = 1.0
-
-    def __init__(self, folder: Path, fps: int) -> None:
-        super().__init__(folder, fps)
-        settings, self.model = self.settings, self.policy.diffusion
-        self.noise_shape = (settings.horizon, len(self.spec.action))
-        self._now = settings.n_obs_steps - 1  # Its trajectories begin at the oldest frame.
-        self.timing = Timing(settings.n_obs_steps, settings.horizon - self._now, settings.n_action_steps)
-
-    def use_ddim(self, steps: int) -> None:
-        """Sample in `steps` DDIM steps from now on. Unlike DDPM's, their result is a function of the first noise."""
-        from diffusers.schedulers.scheduling_ddim import DDIMScheduler
-
-        if steps > self.settings.num_train_timesteps:
-            raise UserError(
-                f"--sampler-steps cannot exceed the {self.settings.num_train_timesteps} it was trained with."
-            )
-        self.model.noise_scheduler = DDIMScheduler.from_config(self.model.noise_scheduler.config)
-        self.model.num_inference_steps = steps
-
-    def _predict(self, batch: dict[str, Tensor], observation: Observation, n: int) -> Tensor:
-        features = self._features(batch[_STATE], [batch[key] for key in self._image_keys])
-        noise = torch.from_numpy(sampler_noise(observation, n, self.noise_shape, self.temperature))
-        generators = [torch.Generator().manual_seed(int(key)) for key in step_keys(observation)]
-        draws = [
-            self.model.conditional_sample(len(features), features, generators, noise[:, draw]) for draw in range(n)
-        ]
-        return torch.stack(draws, dim=1)[:, :, self._now :]
-
-    def _features(self, state: Tensor, images: list[Tensor]) -> Tensor:
-        batch = {_STATE: state, "observation.images": torch.stack(images, dim=2)}
-        return self.model._prepare_global_conditioning(batch)  # type: ignore[no-any-return]
-
-    def stages(self) -> list[Stage]:
-        """Call `use_ddim` first. diffusers' own step cannot be traced with the step's number as an input."""
-        scheduler, steps = self.model.noise_scheduler, self.model.num_inference_steps
-        scheduler.set_timesteps(steps)
-        times = scheduler.timesteps
-        signal = torch.cat([scheduler.alphas_cumprod[times], torch.ones(1)])  # its share of the variance, at each step
-        levels = torch.stack([signal.sqrt(), (1 - signal).sqrt()], dim=1)
-
-        def encode(state: Tensor, *images: Tensor) -> tuple[Tensor, Tensor]:
-            return self._features(state, [*self._unit_images(*images).values()]), torch.zeros(1, dtype=torch.int32)
-
-        def denoise(features: Tensor, point: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-            (kept, added), (next_kept, next_added) = (levels.index_select(0, at)[0].unbind() for at in (step, step + 1))
-            output = self.model.unet(point, times.index_select(0, step), global_cond=features)
-            if self.settings.prediction_type == "epsilon":
-                clean, noise = (point - added * output) / kept, output
-            else:
-                clean, noise = output, (point - kept * output) / added
-            if self.settings.clip_sample:
-                clean = clean.clamp(-self.settings.clip_sample_range, self.settings.clip_sample_range)
-            return next_kept * clean + next_added * noise, step + 1
-
-        return [
-            Stage("state", self._unit_state, ("state",), ("unit_state",)),
-            Stage("encoder", encode, ("unit_state", *self.image_names()), ("features", "step")),
-            Stage("head", denoise, ("features", "noise", "step"), (f"{FED_BACK}noise", f"{FED_BACK}step"), steps),
-            Stage("actions", lambda point: self._post(point[:, self._now :]), ("noise",), ("actions",)),
-        ]
-
-
-def load_checkpoint(folder: Path, fps: int) -> Checkpoint:
-    kind = read_json(folder / "config.json", dict[str, Any]).get("type")
-    if kind not in ("act", "diffusion"):
         raise UserError(
-            f"{folder} holds a policy of type '{kind}'. Of LeRobot's, robopolicy runs 'act' and 'diffusion'."
+            f"Of LeRobot's policies, 'act' and 'diffusion' can be exported, and this is '{self.settings.type}'. "
+            "`deploy` and `serve` take it as it is."
         )
-    if not any(folder.glob("model*.safetensors")):
-        raise UserError(f"{folder} has a config.json but no weights (model.safetensors). Copy the whole folder.")
-    checkpoint = (Act if kind == "act" else Diffusion)(folder, fps).eval()
-    checkpoint.policy.to(best_device())
-    return checkpoint
+
+    def encoding_stages(self) -> list[Stage]:
+        """From `graph_inputs` to context. LeRobot offers no way to encode alone, so here the context is the inputs."""
+        return [Stage("inputs", lambda given: {CONTEXT + name: values for name, values in given.items()})]
+
+    def decoding_stages(self) -> list[Stage]:
+        """From context and `noise` to `actions`, in robot units."""
+
+        def predict(given: Tensors) -> Tensors:
+            inputs = {name.removeprefix(CONTEXT): values for name, values in given.items() if name.startswith(CONTEXT)}
+            inputs["noise"], starts = given["noise"], range(0, len(given["noise"]), _LARGEST_BATCH)
+            parts = (
+                {name: values[first : first + _LARGEST_BATCH] for name, values in inputs.items()} for first in starts
+            )
+            return {"actions": torch.cat([self._predict(part) for part in parts]).to(given["noise"])}
+
+        return [Stage("head", predict)]
+
+    def steady(self, state: Tensor) -> Tensor:
+        """With each joint that never moved in training where it was then."""
+        return torch.where(self.constant, self.typical, state)
+
+    def lerobot_images(self, tensors: Tensors) -> Tensors:
+        """(B, T, 3, height, width) from 0 to 1, by LeRobot's key."""
+        frames = zip(self.image_keys, camera_frames(tensors), strict=True)
+        return {key: pixels.movedim(-1, -3) / 255 for key, pixels in frames}
+
+    def _predict(self, inputs: Tensors) -> Tensor:
+        policy, frames = self.policy, {STATE: self.steady(inputs["state"]), **self.lerobot_images(inputs)}
+        task = {"task": from_bytes(inputs["words"])} if "words" in inputs else {}
+        policy.reset()
+        with _blaming(f"The LeRobot policy in {self.folder} failed"), torch.autocast(self.device.type, enabled=False):
+            for step in range(history := inputs["state"].shape[1]):
+                batch = self.pre({key: values[:, step] for key, values in frames.items()} | task)
+                batch = {
+                    key: value.to(self.device) if isinstance(value, Tensor) else value for key, value in batch.items()
+                }
+                batch.pop(ACTION, None)
+                if history > 1:  # Policies that see several frames keep them in queues, as `select_action` would.
+                    batch[IMAGES] = torch.stack([batch[key] for key in self.image_keys], dim=1)
+                    import_extra("lerobot.policies.utils", "lerobot").populate_queues(policy._queues, batch)
+            if self.settings.type == "gaussian_actor":
+                return self.post(policy.select_action(batch))[:, None]  # type: ignore[no-any-return]
+            noise = {"noise": inputs["noise"]} if self.settings.type in _STEERABLE else {}
+            return self.post(policy.predict_action_chunk(batch, **noise).float())  # type: ignore[no-any-return]
+
+    def _find_timing(self) -> Timing:
+        """Policies name the length of their chunk in many ways, so it is measured."""
+        self.timing = Timing(self.settings.n_obs_steps, 1, 1)
+        horizon = self.sample(Observation.blank(self.spec, self.timing)).shape[2]
+        return Timing(self.timing.history, horizon, min(horizon, getattr(self.settings, "n_action_steps", horizon)))
+
+    def _statistics(self, processor: Any, key: str, kind: str, size: int) -> tuple[Tensor, Tensor]:
+        """A feature's centre and spread. Without them, LeRobot would pass its values through unscaled."""
+        for step in processor.steps:
+            state = step.state_dict().items()
+            found = {name.removeprefix(f"{key}."): values.float().reshape(-1) for name, values in state}
+            if {"mean", "std"} <= found.keys():
+                return found["mean"], found["std"]
+            for low, high in (("min", "max"), ("q01", "q99")):
+                if {low, high} <= found.keys():
+                    return (found[low] + found[high]) / 2, (found[high] - found[low]) / 4
+        if self.settings.normalization_mapping.get(kind, "IDENTITY") == "IDENTITY":
+            return torch.zeros(size), torch.ones(size)
+        raise UserError(f"The checkpoint in {self.folder} has no statistics for '{key}', so it cannot be normalised.")
 
 
-def _statistics(processor: Any, key: str, folder: Path) -> tuple[Tensor, Tensor]:
-    """A feature's centre and spread. Without them, LeRobot would pass its values through unscaled."""
-    for step in processor.steps:
-        found = {name.removeprefix(f"{key}."): values.float() for name, values in step.state_dict().items()}
-        if {"mean", "std"} <= found.keys():
-            return found["mean"], found["std"]
-        if {"min", "max"} <= found.keys():
-            return (found["min"] + found["max"]) / 2, (found["max"] - found["min"]) / 4
-    raise UserError(f"The checkpoint in {folder} has no statistics for '{key}', so its values cannot be normalised.")
+def from_bytes(words: Tensor) -> list[str]:
+    return [bytes(row[row != ABSENT].tolist()).decode() for row in words.cpu()]
 
 
-def _tokens(feature_map: Tensor) -> Tensor:
-    """(B, D, rows, columns) to (rows * columns, B, D)."""
-    return feature_map.flatten(2).permute(2, 0, 1)
+def _as_bytes(instructions: Iterable[str]) -> Ints:
+    """LeRobot has its own tokenizer, so instructions travel to it as UTF-8."""
+    rows = [list(str(text).encode()) for text in instructions]
+    if not all(0 < len(row) <= _MOST_BYTES for row in rows):
+        raise UserError(f"An instruction is text of 1 to {_MOST_BYTES} bytes.")
+    return np.array([row + [ABSENT] * (_MOST_BYTES - len(row)) for row in rows], np.int64)
+
+
+def _load(folder: Path) -> tuple[Any, Any, Any, Any]:
+    """LeRobot's config, policy and two processors."""
+    policies = import_extra("lerobot.policies", "lerobot")
+    settings = import_extra("lerobot.configs", "lerobot").PreTrainedConfig.from_pretrained(folder)
+    # The checkpoint holds the backbone's weights, which LeRobot would download only to overwrite them.
+    settings.device, settings.compile_model = "cpu", False
+    settings.pretrained_backbone_weights, settings.load_vlm_weights = None, False
+    kind = policies.get_policy_class(settings.type)
+    if (folder / "adapter_config.json").is_file():
+        peft = import_extra("peft", "vla")
+        base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            adapted = peft.PeftModel.from_pretrained(kind.from_pretrained(base, config=settings, strict=True), folder)
+        policy = adapted.merge_and_unload()
+    else:
+        policy = kind.from_pretrained(folder, config=settings, strict=True)
+    on_cpu = {"device_processor": {"device": "cpu"}}
+    return settings, policy, *policies.make_pre_post_processors(settings, folder, preprocessor_overrides=on_cpu)
+
+
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """LeRobot and the libraries under it print as they go, and each raises its own kinds of error."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what}: {' '.join(str(error).split()):.2000}") from error

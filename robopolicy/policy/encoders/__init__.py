@@ -1,1 +1,1 @@
-"""Encoders turn one camera's images into features."""
+"""Encoders turn images and an instruction into features."""

@@ -1,5 +1,7 @@
 """Guesses what only a simulator knows, from what a real arm can see."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -12,13 +14,19 @@ _WIDTH = 256
 
 
 class Estimator(nn.Module):
-    def __init__(self, spec: Spec, state_size: int, outputs: int) -> None:
+    def __init__(self, spec: Spec, state_size: int, meaning: slice, outputs: int) -> None:
         super().__init__()
-        self._cameras = list(spec.cameras)
-        self.encoders = nn.ModuleList(KeypointEncoder("cnn", size, _KEYPOINTS, False) for size in spec.cameras.values())
-        self.head = mlp(state_size + 2 * _KEYPOINTS * len(self._cameras), _WIDTH, 2, outputs)
+        self._state_size, self._meaning, meaning_size = state_size, meaning, meaning.stop - meaning.start
+        self.encoders = nn.ModuleList(
+            KeypointEncoder("cnn", size, _KEYPOINTS, False, meaning_size) for size in spec.cameras.values()
+        )
+        self.head = mlp(state_size + 2 * _KEYPOINTS * len(spec.cameras), _WIDTH, 2, outputs)
 
-    def forward(self, state_features: Tensor, images: dict[str, Tensor]) -> Tensor:
-        """The standardised simulator state (B, P), from each camera's newest frame."""
-        points = [encoder(images[camera][:, -1]) for camera, encoder in zip(self._cameras, self.encoders, strict=True)]
-        return self.head(torch.cat([state_features, *points], dim=1)).float()  # type: ignore[no-any-return]
+    def forward(self, features: Tensor, cameras: Sequence[Tensor]) -> Tensor:
+        """The standardised simulator state (B, P), from each camera's newest frame.
+
+        Of a policy's `features` it uses only the state, and the instruction's meaning to know what to look for.
+        """
+        meaning = features[:, self._meaning]
+        points = [encoder(frames[:, -1], meaning) for frames, encoder in zip(cameras, self.encoders, strict=True)]
+        return self.head(torch.cat([features[:, : self._state_size], *points], dim=1)).float()  # type: ignore[no-any-return]

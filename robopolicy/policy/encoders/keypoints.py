@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from robopolicy.errors import UserError
+from robopolicy.policy.layers import Film
 from robopolicy.spec import ImageSize
 
 _EDGE = 3.0  # where an image's edges lie, which gives positions about the spread of the normalised state
@@ -19,19 +20,25 @@ class KeypointEncoder(nn.Module):
 
     grid: Tensor
 
-    def __init__(self, backbone: str, size: ImageSize, keypoints: int, pretrained: bool) -> None:
-        """`backbone` is "cnn" or a timm model's name."""
+    def __init__(self, backbone: str, size: ImageSize, keypoints: int, pretrained: bool, film_size: int) -> None:
+        """`backbone` is "cnn" or a timm model's name. With a `film_size`, an instruction says what to look for."""
         super().__init__()
         self.trunk = _SmallCNN() if backbone == "cnn" else _TimmTrunk(backbone, size, pretrained)
         with torch.no_grad():
             _, rows, columns, channels = self.trunk.eval()(torch.zeros(1, *size, 3, dtype=torch.uint8)).shape
         self.heatmaps = nn.Linear(channels, keypoints, bias=False)
+        self.film = Film(film_size, channels) if film_size else None
         y, x = torch.meshgrid(torch.linspace(-1, 1, rows), torch.linspace(-1, 1, columns), indexing="ij")
         self.register_buffer("grid", _EDGE * torch.stack([x.flatten(), y.flatten()]), persistent=False)
 
-    def forward(self, images: Tensor) -> Tensor:
-        heat = self.heatmaps(self.trunk(images).flatten(1, 2)).float()
-        with torch.autocast(images.device.type, enabled=False):  # bf16 would blur positions to a third of a pixel
+    def forward(self, images: Tensor, meaning: Tensor | None) -> Tensor:
+        return self.points(self.trunk(images), meaning)
+
+    def points(self, maps: Tensor, meaning: Tensor | None) -> Tensor:
+        """From what the trunk gave: (B, rows, columns, channels)."""
+        maps = maps.flatten(1, 2)
+        heat = self.heatmaps(self.film(maps, meaning).relu() if self.film else maps).float()
+        with torch.autocast(maps.device.type, enabled=False):  # bf16 would blur positions to a third of a pixel
             return (self.grid @ heat.softmax(dim=1)).flatten(1)  # type: ignore[no-any-return]
 
 
@@ -58,7 +65,9 @@ class _TimmTrunk(nn.Module):
 
         super().__init__()
         if not timm.is_model(name):
-            raise UserError(f"Unknown encoder '{name}'. Use 'cnn', or a timm model's name such as 'resnet18.a1_in1k'.")
+            raise UserError(
+                f"Unknown encoder '{name}'. Use 'cnn', a timm model's name, or a Hub id or path with a '/'."
+            )
         try:
             published = timm.get_pretrained_cfg(name, allow_unregistered=False)
             assert published is not None

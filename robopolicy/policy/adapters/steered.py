@@ -1,0 +1,89 @@
+"""A LeRobot checkpoint as a base for refinement."""
+
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import numpy as np
+import torch
+
+from robopolicy.files import atomic_path
+from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint, from_bytes
+from robopolicy.policy.adapters.lerobot_graphs import Diffusion, load_checkpoint
+from robopolicy.policy.base import CONTEXT, SteerablePolicy
+from robopolicy.policy.encoders.readouts import MEANING_SIZE
+from robopolicy.policy.normalizer import Normalizer
+from robopolicy.policy.stages import Stage, Tensors
+from robopolicy.seeds import normal
+from robopolicy.spec import Spec
+
+_FOLDER = "lerobot"  # inside a run, with a copy of the checkpoint
+_ANCHOR = f"{CONTEXT}anchor"
+
+
+class SteeredConfig(msgspec.Struct, frozen=True):
+    pass
+
+
+class Steered(SteerablePolicy):
+    """Its features are the state alone, and a sketch of any instruction. Its normalizer must be fitted before use.
+
+    A diffusion checkpoint is sampled by DDIM, since noise steers no other of its samplers.
+    """
+
+    kind = "lerobot"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        if isinstance(checkpoint, Diffusion):
+            checkpoint.use_ddim(None)
+        self.config, self.spec, self.timing, self.words = (
+            SteeredConfig(),
+            checkpoint.spec,
+            checkpoint.timing,
+            checkpoint.words,
+        )
+        self.noise_shape, self.temperature = checkpoint.noise_shape, checkpoint.temperature
+        self.normalizer = Normalizer(self.spec, self.timing, ()).to(checkpoint.device)
+        self.stored_apart = checkpoint
+        self.meaning = slice(self.normalizer.state_size, self.normalizer.state_size + MEANING_SIZE * bool(self.words))
+        self.feature_size = self.meaning.stop
+
+    @classmethod
+    def read(cls, spec: Spec, config: SteeredConfig, folder: Path) -> Self:
+        checkpoint = load_checkpoint(folder / _FOLDER, spec.fps)
+        checkpoint.spec = spec
+        return cls(checkpoint)
+
+    def write_files(self, folder: Path) -> None:
+        shutil.rmtree(folder / _FOLDER, ignore_errors=True)  # from a run that was killed as it finished
+        with atomic_path(folder / _FOLDER) as scratch:
+            scratch.mkdir()
+            for file in filter(Path.is_file, self.stored_apart.folder.iterdir()):
+                shutil.copyfile(file, scratch / file.name)
+
+    def stages(self) -> list[Stage]:
+        self.stored_apart.stages()  # which says so if it cannot be exported
+        return super().stages()
+
+    def looking_stages(self) -> list[Stage]:
+        return self.stored_apart.encoding_stages()
+
+    def encode(self, tensors: Tensors) -> Tensors:
+        features = [self.normalizer.state_features(tensors["state"])]
+        if self.words:
+            features.append(self.tensor(np.stack([_sketch(text) for text in from_bytes(tensors["words"])])))
+        return {"features": torch.cat(features, dim=1), _ANCHOR: tensors["state"].clone()}
+
+    def decoding_stages(self) -> list[Stage]:
+        scale = Stage("scale", lambda given: {"chunks": self.normalizer.to_unit(given["actions"], given[_ANCHOR])})
+        return [*self.stored_apart.decoding_stages(), scale]
+
+
+def _sketch(instruction: str) -> np.ndarray:
+    """The sum of a fixed random vector for each word."""
+    keys = np.array([zlib.crc32(word.encode()) for word in re.findall(r"\w+", instruction.lower())], np.int64)
+    return normal(keys, MEANING_SIZE).sum(0) / 3  # type: ignore[no-any-return]

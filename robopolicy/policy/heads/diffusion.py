@@ -1,0 +1,54 @@
+"""Denoising diffusion, as in Diffusion Policy (arXiv 2303.04137), on diffusers' schedulers.
+
+Only samplers that add no noise after the first are offered, so that a chunk can be steered and exported.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robopolicy.policy.draws import Draws
+from robopolicy.policy.heads.base import Head, MakeBody
+from robopolicy.policy.stages import Tensors
+
+_LEVELS = 100
+_LARGEST = 6.0  # of a normalised action, to which DDIM clips each guess
+
+
+class DiffusionHead(Head):
+    def build(self, make_body: MakeBody) -> None:
+        from diffusers.schedulers.scheduling_ddim import DDIMScheduler
+        from diffusers.schedulers.scheduling_dpmsolver_multistep import DPMSolverMultistepScheduler
+
+        super().build(make_body)
+        config = self.config
+        self._noising: Any = DDIMScheduler(
+            _LEVELS,
+            beta_schedule="squaredcos_cap_v2",
+            prediction_type=config.prediction,
+            clip_sample_range=_LARGEST,
+            # The noisiest level holds no signal, so nothing follows there from a guess of the noise.
+            timestep_spacing="trailing" if config.prediction == "sample" else "leading",
+        )
+        kind: Any = DDIMScheduler if config.scheduler == "ddim" else DPMSolverMultistepScheduler
+        self._sampler = kind.from_config(self._noising.config)
+        self._sampler.set_timesteps(config.diffusion_steps)
+        self._levels: list[int] = self._sampler.timesteps.tolist()
+
+    def loss(self, encoded: Tensors, chunks: Tensor, draws: Draws) -> Tensor:
+        clean, noise, level = draws.tiled(chunks), draws.normal(*self.chunk_shape), (_LEVELS * draws.uniform(1)).long()
+        noisy = self._noising.add_noise(clean, noise, level[:, 0])
+        guess: Tensor = self.body(self.prepared_for(encoded, draws), noisy, 1 - level / _LEVELS)
+        return (guess - (clean if self.config.prediction == "sample" else noise)).square().mean((1, 2))
+
+    def forward(self, encoded: Tensors, point: Tensor) -> Tensor:
+        prepared, sampler = self.body.prepare(encoded), copy.copy(self._sampler)
+        if self.config.scheduler == "dpm-solver":  # It remembers its steps, which a stateless policy must not.
+            sampler.model_outputs = list(sampler.model_outputs)
+            sampler.set_begin_index(0)
+        for level in self._levels:
+            guess = self.body(prepared, point, torch.full_like(point[:, 0, :1], 1 - level / _LEVELS))
+            point = sampler.step(guess, level, point).prev_sample
+        return point
