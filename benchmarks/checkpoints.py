@@ -49,7 +49,7 @@ def measure(kind: str, folder: Path) -> dict[str, object]:
     result = {} if (folder / "bundle").exists() else export(folder)
     ours, adapter = robopolicy.load(folder / "bundle"), robopolicy.load(folder / "checkpoint")
     frames = load_frames(folder / "data", cameras=None, image_size=SIZE, cache=False)
-    seen = Windows([frames], ours.timing.history, 1).batch(np.random.default_rng(1), 1)[0]
+    seen = Windows([frames], ours.timing.history, 1).batch(np.array([len(frames.state) // 2])).seen
     history = slice(None) if kind == "diffusion" else 0
 
     def lerobot() -> object:

@@ -25,6 +25,7 @@ BATCH, CHUNK = 64, 16
 def our_batches(path: Path, size: int, *, stream: bool) -> Iterator[object]:
     import numpy as np
 
+    from robopolicy import caching
     from robopolicy_datasets import cache
 
     with mock.patch.object(caching, "_SPARE_BYTES", 1 << 60 if stream else 0):

@@ -6,4 +6,5 @@ stride: 3
 width: 256
 batch_size: 64
 learning_rate: 3e-3
-steps: 12000
+weight_decay: 0.05
+steps: 20000

@@ -37,7 +37,12 @@ def open_graph(path: Path, engine: Engine) -> Runner:
     inputs, outputs = (
         [port.get_node().friendly_name.partition("/")[0] for port in ports] for ports in (model.inputs, model.outputs)
     )
-    return _by_name(lambda feed: model(feed).to_tuple(), inputs, outputs)
+
+    def infer(feed: Tensors) -> Any:
+        # numpy has two types that are both int64, and OpenVINO refuses the one that onnxruntime gives.
+        return model({name: values.view(values.dtype.name) for name, values in feed.items()}).to_tuple()
+
+    return _by_name(infer, inputs, outputs)
 
 
 def run_graphs(runners: Iterable[Runner], tensors: Tensors) -> Tensors:

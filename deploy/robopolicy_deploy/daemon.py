@@ -57,6 +57,7 @@ class Setup:
     poses: Poses = field(default_factory=Poses)
     recorder: Callable[[Spec], Recorder] | None = None
     recording: str | None = None  # where to, for the status
+    instructs: bool = False  # whether the robot's readings say what is to be done
     start: bool = False
     restart: bool = False  # begin another episode whenever the robot ends one
     episodes: float = math.inf
@@ -136,7 +137,7 @@ class Daemon:
         self._offered = msgspec.structs.replace(
             self._offered, fps=setup.robot.fps if setup.fixed_rate else policy.fps, cameras=drawn | sizes
         )
-        require_fit(setup.policy, self._worker.loaded, self._offered, setup.calibration)
+        require_fit(setup.policy, self._worker.loaded, self._offered, setup.calibration, setup.instructs)
         self._spec = msgspec.structs.replace(self._offered, units=self._offered.units or policy.units)
         self._episodes = Episodes(partial(setup.recorder, self._spec) if setup.recorder else None)
         self._control = self._child(self._from_control, run_control, setup.connect, self._spec, setup.poses)
@@ -226,9 +227,9 @@ class Daemon:
     def _observe(self, tick: Tick, policy: Loaded) -> None:
         if not tick.ask and policy.timing.history == 1:
             return
-        frame = Observation(
-            tick.reading.state[None, None], {name: rgb[None, None] for name, rgb in self.images().items()}
-        )
+        images = {name: rgb[None, None] for name, rgb in self.images().items()}
+        said = np.array([tick.reading.instruction], object) if policy.spec.needs_instruction else None
+        frame = Observation(tick.reading.state[None, None], images, instruction=said)
         if tick.ask and tick.ask.attempt != self._attempt:
             self._attempt, self._history = tick.ask.attempt, History(policy.spec, policy.timing, 1)
             self._history.start(_ONE, episode_seeds(Purpose.REPORT, self._setup.seed, 1, tick.episode - 1), frame)
@@ -266,9 +267,8 @@ class Daemon:
 
     def _misfit(self, name: str, policy: Loaded) -> str | None:
         try:
-            require_fit(
-                name, policy, self._offered if policy.spec.units is None else self._spec, self._setup.calibration
-            )
+            robot = self._offered if policy.spec.units is None else self._spec
+            require_fit(name, policy, robot, self._setup.calibration, self._setup.instructs)
         except UserError as error:
             return str(error)
         return None

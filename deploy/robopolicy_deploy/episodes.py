@@ -21,7 +21,7 @@ class Recorder(Protocol):
         self, state: Floats, images: dict[str, Pixels], requested: Floats, executed: Floats, intervention: bool
     ) -> None: ...
 
-    def end_episode(self, success: bool | None, name: str) -> None: ...
+    def end_episode(self, success: bool | None, name: str, instruction: str) -> None: ...
 
     def close(self) -> None: ...
 
@@ -33,7 +33,7 @@ class Episodes:
         self.count = self.successes = self.failures = 0  # of those that are closed
         self.recording_error: str | None = None
         self._open: int | None = None
-        self._policy = ""
+        self._policy = self._instruction = ""
         self._overridden = self._cut_short = False
         self._recorder = Child(self._recorder_ended, _run_recorder, make_recorder) if make_recorder else None
 
@@ -41,6 +41,7 @@ class Episodes:
         if tick.requested is not None and tick.episode != self._open:
             self.close(None)
             self._open, self._policy, self._overridden, self._cut_short = tick.episode, policy, False, False
+            self._instruction = tick.reading.instruction
         if self._open is not None and tick.goal is not None and (tick.requested is not None or self._overridden):
             requested = tick.goal if tick.requested is None else tick.requested
             self._record("add", tick.reading.state, images, requested, tick.goal, tick.requested is None)
@@ -63,7 +64,7 @@ class Episodes:
         outcome = {True: "success", False: "failure", None: "unmarked"}[success]
         log("episode", f"Episode {self._open}: {outcome}.", episode=self._open, outcome=outcome, policy=self._policy)
         if self._recorder:  # An outcome belongs to an episode's end, which one that was cut short lacks.
-            self._recorder.send(("end_episode", None if self._cut_short else success, self._policy))
+            self._recorder.send(("end_episode", None if self._cut_short else success, self._policy, self._instruction))
         self._open = None
 
     def finish(self) -> None:

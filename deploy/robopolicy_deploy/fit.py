@@ -8,7 +8,7 @@ from robopolicy_deploy.inference import Loaded
 _ASPECT_TOLERANCE = 0.02
 
 
-def require_fit(name: str, policy: Loaded, robot: Spec, calibration: Calibration | None) -> None:
+def require_fit(name: str, policy: Loaded, robot: Spec, calibration: Calibration | None, instructs: bool) -> None:
     """`robot` has units only if the user declared them, since an arm can be driven in any."""
     units = policy.spec.units or robot.units
     if units is None:
@@ -17,6 +17,8 @@ def require_fit(name: str, policy: Loaded, robot: Spec, calibration: Calibration
             "(LeRobot's default), range (-100 to 100, its use_degrees=false) or radians."
         )
     require_match(policy.spec, name, robot, "the robot")
+    if policy.spec.needs_instruction and not instructs:
+        raise policy.spec.no_instruction("Give it with --instruction.")
     if calibration and units == "pixels":
         raise UserError(f"{name} acts in pixels, which no arm does.")
     if calibration and policy.calibration and (found := differences(policy.calibration, calibration)):

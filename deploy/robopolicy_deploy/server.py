@@ -116,5 +116,9 @@ def _observation(message: Mapping[str, Any], policy: Policy) -> Observation:
     keys = [message.get(name) for name in ("episode", "step")]
     known = all(isinstance(key, int) and 0 <= key < 2**63 for key in keys)
     episode, step = (np.array([key], np.int64) if known else None for key in keys)
-    seen = Observation(find(["observation/state", "state"], 1), images, episode=episode, step=step)
+    prompt = message.get("prompt") if spec.instructions is not None else None
+    if prompt is not None and not isinstance(prompt, str):
+        raise UserError("'prompt' is not text.")
+    said = np.array([prompt], object) if prompt else None
+    seen = Observation(find(["observation/state", "state"], 1), images, episode=episode, step=step, instruction=said)
     return seen.prepared_for(spec, policy.timing)

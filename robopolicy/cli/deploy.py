@@ -81,7 +81,7 @@ def deploy(
         max_acceleration: the same, in degrees a second squared.
         record: the folder in which each run of the daemon leaves a dataset; by default, one in the user's data folder.
         no_record: record nothing, as sim does without --record.
-        instruction: recorded with each episode, and sent to a server as its prompt.
+        instruction: what to tell a policy or a server that reads one. It is recorded with each episode.
         fps: declare the rate of a LeRobot checkpoint, or of a server that does not say.
         robot_config: for any other robot, a YAML file of its LeRobot `config` and its `limits`.
         allow_frozen_cameras: accept a camera that repeats one image, as a simulator's may.
@@ -106,13 +106,12 @@ def deploy(
     if camera and simulated:
         raise UserError("--robot sim has its task's own cameras, so it takes no --camera.")
     if simulated:
-        rig = rigs.simulation(task, seed)
+        rig = rigs.simulation(task, seed, instruction)
         episodes = episodes or (None if seconds else _SIMULATED_EPISODES)
     elif robot in rigs.SO_ARMS:
         rig = rigs.so_arm(port, calibration, units, fps, max_speed, max_acceleration)
     else:
         rig = rigs.other_robot(robot, robot_config, units, fps)
-    instruction = instruction or rig.instruction
     poses = Poses(rigs.pose("--home", home, rig.spec.action), rigs.pose("--rest", rest, rig.spec.action))
     if not (record or simulated):
         record = platformdirs.user_data_path("robopolicy") / "recordings"
@@ -133,6 +132,7 @@ def deploy(
             poses=poses,
             recorder=partial(_recorder, recordings, robot, instruction) if recordings else None,
             recording=str(recordings) if recordings else None,
+            instructs=simulated,
             start=start or simulated,
             restart=simulated,
             episodes=episodes or math.inf,

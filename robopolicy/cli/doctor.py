@@ -97,7 +97,7 @@ def doctor(
         offered = msgspec.structs.replace(rig.spec, cameras=sizes)
         loaded = warmed_up(load(str(policy), fps=fps, offered=offered))
         rate = fps or loaded.spec.fps
-        require_fit(str(policy), loaded, msgspec.structs.replace(offered, fps=rate), rig.calibration)
+        require_fit(str(policy), loaded, msgspec.structs.replace(offered, fps=rate), rig.calibration, instructs=True)
         pace = pace_for(loaded.timing, int(loaded.seconds * rate) + 1)
         return f"It fits. A chunk takes {1000 * loaded.seconds:.1f} ms, so it will play at {pace:.0%} of its speed."
 

@@ -15,6 +15,8 @@ from robopolicy.progress import note
 from robopolicy.spec import Spec
 
 if TYPE_CHECKING:
+    from robopolicy.bundle import Bundle
+    from robopolicy.policy.adapters.remote import RemotePolicy
     from robopolicy.policy.base import SteerablePolicy
     from robopolicy.policy.stages import TorchPolicy
 

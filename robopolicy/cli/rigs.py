@@ -28,7 +28,6 @@ class Rig:
     spec: Spec
     connect: Callable[[Spec], Robot]
     calibration: Calibration | None = None
-    instruction: str = ""
 
 
 def so_arm(
@@ -58,14 +57,14 @@ def other_robot(kind: str, config: Path | str | None, units: ArmUnits | None, fp
     return Rig(_arm_spec(tuple(file.limits), units, fps), partial(GenericRobot, kind, file))
 
 
-def simulation(task: str | None, seed: int) -> Rig:
+def simulation(task: str | None, seed: int, instruction: str) -> Rig:
     from robopolicy_deploy.robots.simulated import SimulatedRobot
     from robopolicy_sims import make_task
 
     if task is None:
         raise UserError("--robot sim needs --task. `robopolicy list tasks` shows them.")
-    sample, connect = make_task(task, 1), partial(SimulatedRobot, partial(make_task, task, threads=1), seed)
-    return Rig(sample.spec, connect, instruction=sample.instruction)
+    connect = partial(SimulatedRobot, partial(make_task, task, threads=1), seed, instruction)
+    return Rig(make_task(task, 1).spec, connect)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ def serve(
     host: str = "127.0.0.1",
     deadline: float = 30.0,
     fps: int | None = None,
+    instruction: str = "",
 ) -> Served:
     """Serve a policy to `ws://` clients, ours or openpi's, until interrupted.
 
@@ -38,9 +39,10 @@ def serve(
         host: any address but loopback needs a key in ROBOPOLICY_API_KEY, which clients must then have too.
         deadline: seconds after which a request fails.
         fps: declare the rate of a LeRobot checkpoint.
+        instruction: for a policy that reads one, when a request has no prompt.
     """
     require_positive(deadline=deadline, fps=fps)
-    actor = load(policy, fps=fps)
+    actor = load(policy, fps=fps, instruction=instruction)
     actor.sample(Observation.blank(actor.spec, actor.timing))  # The first call is the slowest.
     server = open_server(actor, host, port, os.environ.get(openpi.KEY_VARIABLE), deadline)
     with server, on_termination(lambda: threading.Thread(target=server.shutdown).start()):

@@ -40,7 +40,7 @@ def trace(policy: TorchPolicy, example: Tensors, folder: Path) -> list[tuple[Sta
             outputs = [FED_BACK * (name in tensors) + name for name in results]
             _export(_Traced(policy, stage, list(tensors)).eval(), tensors, outputs, raw)
         tensors |= {name: values.clone() for name, values in results.items()}
-        _fold_constants(raw, path)
+        _fold_constants(raw, path, stage.large)
         raw.unlink()
         graphs.append((stage, path))
     return graphs
@@ -61,13 +61,14 @@ def _export(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str], pa
     program.save(path, external_data=False)
 
 
-def _fold_constants(source: Path, target: Path) -> None:
+def _fold_constants(source: Path, target: Path, large: bool) -> None:
     """Also folds batch norms into convolutions, where they must be before quantizing. The result is standard ONNX."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(target)
     options.add_session_config_entry("session.disable_prepacking", "1")
-    onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    kept_apart = ["MatMulAddFusion"] * large  # Only a plain product can be quantized by blocks.
+    onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"], disabled_optimizers=kept_apart)
     model = onnx_ir.load(target)
     if DeduplicateHashedInitializersPass()(model).modified:  # Folding copies a layer for each camera that shares it.
         onnx_ir.save(model, target)

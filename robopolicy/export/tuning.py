@@ -119,7 +119,7 @@ class Tuner:
         return plain
 
     def _samples(self, index: int) -> list[Tensors]:
-        """A graph's inputs for calibration. Each step of a sampler sees other values; of many steps, rows take turns."""
+        """A graph's inputs for calibration. Each step of a sampler sees other values; of many, rows take turns."""
         samples, choice = [], self.choices[index]
         every = math.ceil(choice.stage.repeats / _MOST_STEPS_A_ROW)
         for number, row in enumerate(rows(self._calibration)):

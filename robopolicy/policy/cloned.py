@@ -12,7 +12,7 @@ from robopolicy.contracts import Timing
 from robopolicy.errors import UserError, look_up
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.config import ClonedConfig
-from robopolicy.policy.draws import Draws
+from robopolicy.policy.draws import Draws, Jitter
 from robopolicy.policy.encoders.encoder import Encoder
 from robopolicy.policy.encoders.published import Publisher
 from robopolicy.policy.heads import HEADS
@@ -77,8 +77,8 @@ class ClonedPolicy(SteerablePolicy):
         stage = Stage("backbone", lambda given: {"looked": self.encoder.look(given)}, large=self.config.has_backbone)
         return [stage] if self.encoder.pretrained_parts() else []
 
-    def encode(self, tensors: Tensors, draws: Draws | None = None, token_noise: float = 0.0) -> Tensors:
-        features, context = self.encoder(tensors, draws, token_noise)
+    def encode(self, tensors: Tensors, jitter: Jitter = lambda tokens: tokens) -> Tensors:
+        features, context = self.encoder(tensors, jitter)
         return {"features": torch.cat([self.normalizer.state_features(tensors["state"]), *features], dim=1), **context}
 
     def decoding_stages(self) -> list[Stage]:
@@ -88,7 +88,7 @@ class ClonedPolicy(SteerablePolicy):
         """Each sample's loss (B,), for chunks in robot units. `tensors` may hold what was `looked` at beforehand."""
         if self.encoder.pretrained_parts() and "looked" not in tensors:
             tensors = tensors | {"looked": self.encoder.look(tensors)}
-        encoded = self.encode(tensors, draws.once, token_noise)
+        encoded = self.encode(tensors, draws.jitter(token_noise))
         # More of the noise is on the state, so that the head cannot tell episodes apart by their joints.
         noise = feature_noise * draws.once.normal(self.feature_size)
         noise[:, self.normalizer.state_size :] *= _VISION_NOISE_SHARE

@@ -1,9 +1,13 @@
 """Random numbers for training that are the same however a batch is split among processes and accumulation steps."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+type Jitter = Callable[[Tensor], Tensor]
+"""Adds noise while training, and otherwise nothing."""
 
 
 class Draws(NamedTuple):
@@ -23,6 +27,9 @@ class Draws(NamedTuple):
     def tiled(self, values: Tensor) -> Tensor:
         """`values` (B, ...) with a row for each draw."""
         return values.repeat(self.repeats, *[1] * (values.ndim - 1))
+
+    def jitter(self, amount: float) -> Jitter:
+        return lambda values: values + amount * self.once.normal(*values.shape[1:]) if amount else values
 
     @property
     def once(self) -> "Draws":

@@ -71,6 +71,7 @@ def _quantized(layer: nn.Module, bits: int) -> nn.Module:
     sizes = layer.in_features, layer.out_features, layer.bias is not None
     if bits == 4:
         small: nn.Module = layers.Linear4bit(*sizes, compute_dtype=torch.float32, quant_type="nf4")
+        small.support_avx512bf16_for_cpu = False  # type: ignore[assignment]  # That kernel repacks them for inference.
     else:
         small = layers.Linear8bitLt(*sizes, has_fp16_weights=False)
     small.load_state_dict(layer.state_dict())

@@ -56,16 +56,19 @@ def assemble(
         first,
         *(ClonedPolicy(spec_for(each), recipe, Publisher(False, publisher.known), words) for each in windows[1:]),
     ]
-    for policy, each in zip(policies, windows, strict=True):
+    are_new = [policy is not first or not start for policy in policies]
+    for policy, each, is_new in zip(policies, windows, are_new, strict=True):
         if policy is not first:
             policy.share(first)
-        if policy is not first or not start:
+        if is_new:
             policy.fit(*map(policy.tensor, each.for_statistics()))
 
     weights = [[weight for _, weight in group if weight] for group in groups]
     shares = np.array([sum(some) or len(each.training) for some, each in zip(weights, windows, strict=True)])
     counts = np.maximum(1, np.round(recipe.batch_size * shares / shares.sum())).astype(int).tolist()
-    return Trainee([Embodiment(*each) for each in zip(policies, windows, weights, counts, strict=True)], recipe)
+    return Trainee(
+        [Embodiment(*each) for each in zip(policies, windows, weights, counts, are_new, strict=True)], recipe
+    )
 
 
 def _words(

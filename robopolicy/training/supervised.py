@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -27,7 +28,7 @@ _HELD_OUT_CHECKS, _HELD_OUT_ROWS = 10, 256
 
 
 def clone(trainee: Trainee, recipe: TrainRecipe, run: Run | None, seed: int, processes: Processes) -> dict[str, float]:
-    """Train, from the run's checkpoint if it has one, and return the last metrics. Only the main process has a `run`."""
+    """Train, from the run's checkpoint if it has one, and return the last metrics. Only one process has a `run`."""
     parts = _parts(trainee, recipe, processes)
     finished = copy.deepcopy(trainee.embodiments[0].policy) if processes.shards and run else None
     policy, windows = trainee.embodiments[0].policy, trainee.embodiments[0].windows
@@ -56,10 +57,9 @@ def clone(trainee: Trainee, recipe: TrainRecipe, run: Run | None, seed: int, pro
             optimizer.step()
             loss_sum += processes.total(loss)
             if average:
-                with torch.no_grad():
-                    torch._foreach_lerp_(average, weights, 1 - min(recipe.ema, step / (step + 9)))  # type: ignore[arg-type]
-                    if step == recipe.steps:
-                        torch._foreach_copy_(weights, average)  # type: ignore[arg-type]
+                _move(average, weights, 1 - min(recipe.ema, step / (step + 9)))  # At first it forgets sooner.
+                if step == recipe.steps:
+                    _move(weights, average, 1)
 
             if step % _LOG_EVERY == 0 or step == recipe.steps:
                 metrics = {"loss": float(loss_sum) / ((step - 1) % _LOG_EVERY + 1)}
@@ -140,6 +140,11 @@ def _held_out_loss(trainee: Trainee, recipe: TrainRecipe, processes: Processes) 
         total = sum(float(trainee([0], slice(None), rows[first : first + size])) for first in range(0, len(rows), size))
     trainee.train()
     return total / len(rows)
+
+
+@torch.no_grad()
+def _move(tensors: Sequence[Tensor], targets: Sequence[Tensor], share: float) -> None:
+    torch._foreach_lerp_([*tensors], [*targets], share)
 
 
 def _same_random_numbers(device: torch.device) -> AbstractContextManager[object]:

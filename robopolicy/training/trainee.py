@@ -1,7 +1,8 @@
-"""What the supervised loop trains: a policy for each robot in the data, which share all that they can, and their loss."""
+"""What the supervised loop trains: a policy for each robot in the data, which share all that they can."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import batched
 
 import msgspec
 import numpy as np
@@ -10,13 +11,16 @@ from torch import Tensor, nn
 
 from robopolicy.arrays import Ints
 from robopolicy.policy.cloned import ClonedPolicy
+from robopolicy.policy.compute import autocast
 from robopolicy.policy.draws import Draws
 from robopolicy.policy.migration import rename_trainee_tensors
 from robopolicy.training.augmentation import recoloured, shifted
 from robopolicy.training.looks import Looks, keep_looks
 from robopolicy.training.recipe import TrainRecipe
-from robopolicy.training.windows import Windows
+from robopolicy.training.windows import Windows, evenly
 from robopolicy.words import ABSENT
+
+_FITTING_FRAMES, _FITTING_BATCH = 128, 8
 
 
 @dataclass
@@ -25,6 +29,7 @@ class Embodiment:
     windows: Windows
     weights: Sequence[float]  # of its datasets, if the recipe has any
     batch_size: int  # its part of every batch
+    is_new: bool  # or else it keeps the scales of the run that it started from
     word_count: int | None = None  # tokens in its longest instruction
     looks: Looks | None = None
 
@@ -41,11 +46,24 @@ class Trainee(nn.Module):
         self.register_load_state_dict_pre_hook(rename_trainee_tensors)  # type: ignore[no-untyped-call]
 
     def look_ahead(self) -> None:
-        """Run whatever is frozen over the data."""
+        """Run whatever is frozen over the data, and take the scales of a backbone's tokens."""
         recipe = self.eval()._recipe
         for each in self.embodiments:
             samples = recipe.steps * each.batch_size
             each.looks = keep_looks(each.policy, each.windows, each.word_count, recipe.precision, samples)
+            if each.is_new and recipe.has_backbone:
+                self._fit_encoder(each)
+
+    @torch.no_grad()
+    def _fit_encoder(self, embodiment: Embodiment) -> None:
+        policy, windows, looked, words = embodiment.policy, embodiment.windows, [], []
+        for rows in batched(evenly(windows.training, _FITTING_FRAMES), _FITTING_BATCH):
+            seen, _, past = windows.batch(np.array(rows))
+            tensors = policy.inputs(seen, embodiment.word_count)
+            with autocast(policy.device, self._recipe.precision):
+                looked.append(embodiment.looks[past] if embodiment.looks else policy.encoder.look(tensors))
+            words += [tensors["words"]] if policy.words and embodiment is self.embodiments[0] else []
+        policy.encoder.fit(torch.cat(looked).to(policy.device), torch.cat(words) if words else None)
 
     def train(self, mode: bool = True) -> "Trainee":
         """Unless a pretrained part is trained whole, its batch norms keep the statistics that it came with."""

@@ -59,7 +59,7 @@ class Windows:
         return self.training[np.sort(random.integers((ends - self.sizes())[dataset], ends[dataset]))]
 
     def for_statistics(self) -> tuple[Floats, Floats]:
-        """States (B, T, S) and chunks (B, H, A) of all training rows, or of evenly spaced ones if there are very many."""
+        """States (B, T, S) and chunks (B, H, A) of all training rows, or of evenly spaced ones of very many."""
         past, future = self.rows(evenly(self.training, _STATISTICS_ROWS))
         return self._state[past], self._action[future]
 

@@ -2,7 +2,7 @@ import pytest
 
 from robopolicy.errors import UserError
 from robopolicy.recipes import built_in_recipes, decode, read_recipe
-from robopolicy.training.supervised import TrainRecipe
+from robopolicy.training.recipe import TrainRecipe
 
 CLEAN = "steps: 200\nlearning_rate: 0.001\nangles: [4]\ncameras: [front, wrist]\n"
 

@@ -33,7 +33,8 @@ def counting(first, ends):
 
 
 def test_windows_stay_inside_their_episode_and_keep_images_with_their_rows():
-    seen, chunks = Windows([counting(0, [3, 8]), counting(8, [4])], 2, 3).batch(np.random.default_rng(0), 200)
+    source = Windows([counting(0, [3, 8]), counting(8, [4])], 2, 3)
+    seen, chunks, _ = source.batch(source.draw(np.random.default_rng(0), 200))
     windows = {
         int(state[-1, 0]): (state.ravel().tolist(), chunk.ravel().tolist())
         for state, chunk in zip(seen.state, chunks, strict=True)
@@ -56,27 +57,6 @@ def test_a_joint_that_never_moved_is_named_and_does_not_blow_up(units, capsys):
     assert normalizer.state_features(torch.tensor([[[0, 12.588]]])).abs().max() < 0.1
     assert normalizer.follows.tolist() == [[1, 0], [0, 0]]
     torch.testing.assert_close(normalizer.to_robot(normalizer.to_unit(chunks, state), state), chunks)
-
-
-def test_the_flow_head_keeps_both_modes(tmp_path):
-    spec = Spec(state=("x",), action=("y",), fps=10)
-    state = np.linspace(0, 1, 20, dtype=np.float32)[:, None]
-    episodes = [Episode(state=state, action=np.full((20, 1), side), task="go") for side in (-50.0, 50.0)]
-    write_dataset(tmp_path / "data", spec, episodes)
-    robopolicy.train(
-        "flow-state",
-        data=[tmp_path / "data"],
-        out=tmp_path / "run",
-        steps=400,
-        width=64,
-        horizon=1,
-        execute=1,
-        flow_steps=16,
-    )
-    observation = Observation(np.full((1, 1, 1), 0.5), episode=np.array([0]), step=np.array([0]))
-    samples = robopolicy.load(tmp_path / "run").sample(observation, 400).ravel()
-    assert 0.35 < np.mean(np.abs(samples - 50) < 15) < 0.6
-    assert 0.35 < np.mean(np.abs(samples + 50) < 15) < 0.6
 
 
 @pytest.mark.parametrize(

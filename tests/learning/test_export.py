@@ -86,6 +86,6 @@ def test_a_bf16_bundle_runs_on_openvino_with_its_telemetry_left_out(tmp_path, cl
 def test_weights_that_are_not_finite_are_never_exported(tmp_path, cloned_run):
     run = shutil.copytree(cloned_run, tmp_path / "run")
     weights = load_file(run / "policy.safetensors")
-    save_file(weights | {"head.out.1.bias": weights["head.out.1.bias"] * np.nan}, run / "policy.safetensors")
+    save_file(weights | {"head.body.out.1.bias": weights["head.body.out.1.bias"] * np.nan}, run / "policy.safetensors")
     with pytest.raises(UserError, match="not finite"):
         robopolicy.export_bundle(run, out=tmp_path / "bundle")

@@ -128,3 +128,16 @@ def test_depth_is_the_distance_along_the_cameras_axis():
 )
 def test_a_bad_task_is_named(cli, task, phrase):
     assert cli("eval", "expert", "--task", task).refused(phrase)
+
+
+def test_language_can_name_another_cube_or_use_other_words_from_the_same_starts():
+    def starts(settings):
+        task, ids = make_task(f"so101-language{settings}", 40, ["front"]), np.arange(40)
+        task.reset(ids, ids)
+        return task.observe(ids), task.cube
+
+    (usual, cubes), (swapped, others), (unseen, same) = map(starts, ("", ",swap=true", ",wordings=unseen"))
+    assert np.array_equal(usual.images["front"], swapped.images["front"])
+    assert (cubes != others).all() and (cubes == same).all()
+    assert all(("red", "blue", "yellow")[cube] in said for cube, said in zip(others, swapped.instruction, strict=True))
+    assert not set(unseen.instruction) & set(usual.instruction)

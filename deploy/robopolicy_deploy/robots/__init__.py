@@ -18,8 +18,9 @@ class LinkError(Exception):
 class Reading:
     state: Floats  # (S,), beginning with the commanded joints
     alarms: dict[str, list[int]] = field(default_factory=dict)  # joint numbers, by kind of alarm
-    images: dict[str, Pixels] = field(default_factory=dict)  # from a simulator, as is `success`
+    images: dict[str, Pixels] = field(default_factory=dict)  # from a simulator, as are the rest
     success: bool | None = None  # how the episode has just ended
+    instruction: str = ""
 
 
 class Robot(Protocol):

@@ -18,7 +18,11 @@ _SPEED, _ACCELERATION = 2.5, 30.0  # in each joint's ranges and seconds
 class SimulatedRobot:
     """Each time it is armed, the scene is set to the next of the starts that `eval` uses with this seed."""
 
-    def __init__(self, make_task: Callable[[int, dict[str, ImageSize]], Task], seed: int, spec: Spec) -> None:
+    def __init__(
+        self, make_task: Callable[[int, dict[str, ImageSize]], Task], seed: int, instruction: str, spec: Spec
+    ) -> None:
+        """An `instruction` replaces the task's own."""
+        self._instruction = instruction
         self._task, self._seed, self._episodes = make_task(1, spec.cameras), seed, 0
         low, high = self._task.action_limits
         self.limits = Limits(low, high, _SPEED * (high - low), _ACCELERATION * (high - low), lead=high - low)
@@ -34,9 +38,9 @@ class SimulatedRobot:
             if step.terminated[0] or step.truncated[0]:
                 success, self._goal = bool(step.success[0]), None
                 self.torque = "off"
-        return Reading(
-            frame.state[0, -1], images={name: rows[0, -1] for name, rows in frame.images.items()}, success=success
-        )
+        images = {name: rows[0, -1] for name, rows in frame.images.items()}
+        said = self._task.instruction if frame.instruction is None else frame.instruction[0]
+        return Reading(frame.state[0, -1], images=images, success=success, instruction=self._instruction or said)
 
     def send(self, goal: Floats) -> None:
         self._goal = goal if self.torque == "on" else None

@@ -60,10 +60,13 @@ class Steered(SteerablePolicy):
 
     def write_files(self, folder: Path) -> None:
         shutil.rmtree(folder / _FOLDER, ignore_errors=True)  # from a run that was killed as it finished
+        source = self.stored_apart.folder.resolve()
+        files = [file.relative_to(source) for file in source.rglob("*") if file.is_file()]
         with atomic_path(folder / _FOLDER) as scratch:
-            scratch.mkdir()
-            for file in filter(Path.is_file, self.stored_apart.folder.iterdir()):
-                shutil.copyfile(file, scratch / file.name)
+            for file in files:
+                if not file.parts[0].startswith(".") and folder.resolve() not in (source / file).parents:
+                    (scratch / file).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source / file, scratch / file)
 
     def stages(self) -> list[Stage]:
         self.stored_apart.stages()  # which says so if it cannot be exported

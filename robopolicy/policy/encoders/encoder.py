@@ -7,18 +7,16 @@ from torch import Tensor, nn
 
 from robopolicy.errors import UserError
 from robopolicy.policy.config import ClonedConfig
-from robopolicy.policy.draws import Draws
+from robopolicy.policy.draws import Jitter
 from robopolicy.policy.encoders.backbones import Backbone, FusedVision, VisionLanguage
 from robopolicy.policy.encoders.ego3d import Ego3D
 from robopolicy.policy.encoders.keypoints import KeypointEncoder
 from robopolicy.policy.encoders.published import Publisher
-from robopolicy.policy.encoders.readouts import MEANING_SIZE, SCENE_SIZE, SceneReader, WordReader
+from robopolicy.policy.encoders.readouts import MEANING_SIZE, SCENE_SIZE, USUAL_WIDTH, SceneReader, WordReader
 from robopolicy.policy.stages import Tensors, camera_frames
 from robopolicy.policy.transformer import PREFIX, PRESENT, LanguageModel
 from robopolicy.spec import Spec
 from robopolicy.words import ABSENT, VOCABULARY_SIZE
-
-_WORD_SIZE = 64  # of a word that is learned from the data
 
 
 def is_vision_language(config: ClonedConfig, publisher: Publisher) -> bool:
@@ -42,8 +40,8 @@ class Encoder(nn.Module):
         self.backbone: Backbone | None = None
         self.ego3d: Ego3D | None = None
         word_size = self._add_backbone(spec, config, publisher, film_size) if config.has_backbone else None
-        self.vocabulary = nn.Embedding(VOCABULARY_SIZE, _WORD_SIZE) if self.meaning_size and not word_size else None
-        self.word_reader = WordReader(word_size or _WORD_SIZE) if self.meaning_size else None
+        self.vocabulary = nn.Embedding(VOCABULARY_SIZE, USUAL_WIDTH) if self.meaning_size and not word_size else None
+        self.word_reader = WordReader(word_size or USUAL_WIDTH) if self.meaning_size else None
         frame_size = 2 * config.keypoints * len(self.cameras) + SCENE_SIZE * config.has_backbone
         self.size = self.meaning_size + config.history * frame_size
 
@@ -84,23 +82,23 @@ class Encoder(nn.Module):
             )
         return looked.unflatten(0, (len(tensors["state"]), -1))  # type: ignore[no-any-return]
 
-    def forward(self, tensors: Tensors, draws: Draws | None, token_noise: float) -> tuple[list[Tensor], Tensors]:
+    def fit(self, looked: Tensor, words: Tensor | None) -> None:
+        """Take the scales of a backbone's tokens from a few frames. Those of its words only if `words` are given."""
+        self.scene_reader.project.fit(self.scene_reader.own(looked[:, -1]))
+        if words is not None and self.word_reader and not self.vocabulary:
+            self.word_reader.project.fit(looked[:, -1, : words.shape[1]][words != ABSENT])
+
+    def forward(self, tensors: Tensors, jitter: Jitter) -> tuple[list[Tensor], Tensors]:
         """Parts of the features, each (B, width), and the context of a head that runs the language model."""
-
-        def standardized(tokens: Tensor) -> Tensor:
-            tokens = nn.functional.layer_norm(tokens.float(), tokens.shape[-1:])
-            return tokens + token_noise * draws.normal(*tokens.shape[1:]) if draws and token_noise else tokens
-
         count, looked = len(tensors["state"]), tensors.get("looked", torch.empty(0))
         features, context, meaning = [], {}, None
         if self.word_reader:
             words = tensors["words"]
             said = self.vocabulary(words.clamp(min=0)) if self.vocabulary else looked[:, -1, : words.shape[1]]
-            features.append(self.word_reader(standardized(said), words != ABSENT))
+            features.append(self.word_reader(said, words != ABSENT, jitter))
             meaning = features[0].repeat_interleave(self._history, dim=0)
         if self.backbone:
-            scene = standardized(looked[:, :, -len(self.scene_reader.places) :])
-            features.append(self.scene_reader(scene.flatten(0, 1), meaning).reshape(count, -1))
+            features.append(self.scene_reader(looked, meaning, jitter))
         if isinstance(self.backbone, VisionLanguage) and self.backbone.language is None:
             context[PREFIX], context[PRESENT] = self.backbone.started(looked[:, -1].float(), tensors["words"])
         frames = camera_frames(tensors)

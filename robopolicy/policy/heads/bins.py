@@ -50,7 +50,7 @@ class Bins(nn.Module):
         return self.centres.T.gather(0, by_step).view(len(tokens), -1, len(self.centres))
 
     def to_slots(self, tokens: Tensor, known: Tensor) -> Tensor:
-        """(B, N, SLOT_SIZE), and zero where not `known`. Unlike an embedding's, neighbouring bins look alike at once."""
+        """(B, N, SLOT_SIZE), and zero where not `known`. Unlike in an embedding, neighbouring bins start alike."""
         values = self.to_chunks(tokens).view(*tokens.shape, 1)
         phases = values * self.frequencies
         return torch.cat([torch.ones_like(values), values, phases.sin(), phases.cos()], dim=2) * known[..., None]

@@ -1,4 +1,4 @@
-"""The networks inside heads. Each maps slots (B, N, inputs) and a time (B, 1) to (B, N, outputs), given the features."""
+"""The networks inside heads: from features, slots (B, N, inputs) and a time (B, 1) to (B, N, outputs)."""
 
 from abc import ABC, abstractmethod
 

@@ -25,7 +25,7 @@ class DiffusionHead(Head):
         super().build(make_body)
         config = self.config
         self._noising: Any = DDIMScheduler(
-            _LEVELS,
+            num_train_timesteps=_LEVELS,  # by name, or `from_config` would take it for a default
             beta_schedule="squaredcos_cap_v2",
             prediction_type=config.prediction,
             clip_sample_range=_LARGEST,

@@ -24,7 +24,7 @@ class DiscreteDiffusionHead(Head):
         self.body, self.bins = make_body(count, SLOT_SIZE, self.config.bins), Bins(self.config, self.chunk_shape[1])
         self.noise_shape = (rounds, 2, count)  # one number to pick each token, and one to rank it
         shares = torch.cos(torch.pi / 2 * torch.arange(1, rounds + 1) / rounds)
-        self.register_buffer("still_masked", (count * shares).long(), persistent=False)
+        self.register_buffer("still_masked", (count * shares + 1e-4).long(), persistent=False)
 
     def fit(self, chunks: Tensor) -> None:
         self.bins.fit(chunks)

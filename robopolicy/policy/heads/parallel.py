@@ -22,7 +22,7 @@ class ParallelHead(Head):
         action_size, width = self.chunk_shape[1], self.config.width
         self.noise_shape, self.body = (1,), make_body(math.prod(self.chunk_shape), 1, _SLOT_SIZE)
         self.first = nn.Sequential(nn.LayerNorm(action_size * _SLOT_SIZE), nn.Linear(action_size * _SLOT_SIZE, width))
-        self.blocks = nn.ModuleList(
+        self.residuals = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU()) for _ in range(_BLOCKS)
         )
         self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, action_size))
@@ -35,6 +35,6 @@ class ParallelHead(Head):
         empty = torch.zeros(len(features), math.prod(self.chunk_shape), 1, device=features.device)
         slots = self.body(self.body.prepare(encoded), empty, empty[:, 0])
         hidden = self.first(slots.reshape(len(features), self.chunk_shape[0], -1)).relu()
-        for block in self.blocks:
+        for block in self.residuals:
             hidden = hidden + block(hidden)
         return self.last(hidden).float()  # type: ignore[no-any-return]

@@ -1,11 +1,13 @@
 """Language: three cubes and two spots, where only the instruction says which goes on which."""
 
-from typing import ClassVar
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import numpy as np
 
 from robopolicy.arrays import Bools, Floats, Ints
+from robopolicy.recipes import decode, doc
 from robopolicy.seeds import uniform
 from robopolicy_sims.request import Request
 from robopolicy_sims.scene import Thing
@@ -20,8 +22,19 @@ _WORDINGS = (
     "Pick up the {cube} cube and set it down on the {spot} mark.",
     "The {spot} spot should get the {cube} cube.",
 )
+_UNSEEN_WORDINGS = (
+    "Place the {cube} cube onto the {spot} target.",
+    "Take the {cube} one and leave it at the {spot} disc.",
+    "Please carry the {cube} box over to the {spot} pad.",
+    "On the {spot} ring, stand the {cube} piece.",
+)
 _CELLS = np.array([(x, y) for x in (0.18, 0.26) for y in (-0.085, 0, 0.085)])  # with room for the jaws between
 _JITTER, _NUDGE = 0.008, 0.015  # metres
+
+
+class _Settings(msgspec.Struct):
+    wordings: Annotated[Literal["usual", "unseen"], doc("usual, or unseen for four others to test with.")] = "usual"
+    swap: Annotated[bool, doc("From the same start, name another cube.")] = False
 
 
 class Language(CubeTask):
@@ -34,7 +47,11 @@ class Language(CubeTask):
     def __init__(self, request: Request) -> None:
         self._starts = np.zeros((request.num_envs, len(self.things), 2))
         self._said = np.full(request.num_envs, "", object)
-        super().__init__(request)
+        own = {name: value for name, value in request.settings.items() if name in _Settings.__struct_fields__}
+        settings = decode(_Settings, own)
+        self._wordings, self._swap = _WORDINGS if settings.wordings == "usual" else _UNSEEN_WORDINGS, settings.swap
+        others = {name: value for name, value in request.settings.items() if name not in own}
+        super().__init__(replace(request, settings=others))
 
     def arrange(self, ids: Ints, seeds: Ints) -> Floats:
         count, names = len(self.things), list(self.things)
@@ -43,10 +60,10 @@ class Language(CubeTask):
         self._starts[ids] = _CELLS[order.argsort(axis=1)[:, :count]] + _JITTER * (2 * rest[..., :2] - 1)
         for number, name in enumerate(names):
             self.world.put(ids, name, self._starts[ids, number], 2 * np.pi * rest[:, number, 2])
-        cube, spot, wording = (picks * [len(_CUBES), len(_SPOTS), len(_WORDINGS)]).astype(int).T
-        self.cube[ids], self.spot[ids] = cube, len(_CUBES) + spot
+        cube, spot, wording = (picks * [len(_CUBES), len(_SPOTS), len(self._wordings)]).astype(int).T
+        self.cube[ids], self.spot[ids] = (cube + self._swap) % len(_CUBES), len(_CUBES) + spot
         for env, words in zip(ids, wording, strict=True):
-            self._said[env] = _WORDINGS[words].format(cube=names[self.cube[env]], spot=names[self.spot[env]])
+            self._said[env] = self._wordings[words].format(cube=names[self.cube[env]], spot=names[self.spot[env]])
         return first_pose(arm)
 
     def instructions(self, ids: Ints) -> np.ndarray:
