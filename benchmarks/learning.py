@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from memory import MemoryWatch
@@ -34,6 +34,22 @@ def run(*words: object) -> tuple[dict, float, int]:
 
 def summary(evaluation: dict) -> list[dict]:
     return [{name: value for name, value in policy.items() if name != "outcomes"} for policy in evaluation["policies"]]
+
+
+def run_parts(usage: str, parts: list[Callable[[Path], dict]], task: str, demonstrations: int) -> None:
+    """The main program of a long benchmark, whose parts can be run one by one in a folder that has the data."""
+    named = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--parts", nargs="+", choices=named, default=list(named))
+    arguments = parser.parse_args()
+    folder = arguments.folder.resolve()
+    if not (folder / "data").exists():
+        run("collect", task, "--out", folder / "data", "--episodes", demonstrations)
+    for name in arguments.parts:
+        result = json.dumps({"part": name, **named[name](folder)})
+        (folder / f"{name}.json").write_text(result)
+        print(result, flush=True)
 
 
 def demo(folder: Path, seed: int) -> dict:

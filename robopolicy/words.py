@@ -24,7 +24,7 @@ class Words:
         """The tokenizer's padding sets how many tokens an instruction may have."""
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # A user's "<image>" is text, like any other.
-        self._tokenizer, self._length = tokenizer, tokenizer.padding["length"]
+        self._tokenizer, self._length = tokenizer, (tokenizer.padding or {})["length"]
         self._unknown = tokenizer.token_to_id(_UNKNOWN)
         self._row = lru_cache(maxsize=10_000)(self._encode)
 

@@ -15,8 +15,6 @@ from robopolicy.progress import note
 from robopolicy.spec import Spec
 
 if TYPE_CHECKING:
-    from robopolicy.bundle import Bundle
-    from robopolicy.policy.adapters.remote import RemotePolicy
     from robopolicy.policy.base import SteerablePolicy
     from robopolicy.policy.stages import TorchPolicy
 
@@ -49,7 +47,7 @@ def load(
 
         simulation = make_task(task, 1)
         offered, usual = simulation.spec, simulation.instruction
-    loaded: Bundle | RemotePolicy | TorchPolicy
+    loaded: Any
     if is_remote(policy):
         from robopolicy.policy.adapters.remote import RemotePolicy
 
@@ -62,7 +60,7 @@ def load(
         loaded = load_weights(place, "", fps, offered)
     if instruction and loaded.spec.instructions is not None:
         loaded.spec = msgspec.structs.replace(loaded.spec, instructions=(instruction,))
-    return loaded
+    return loaded  # type: ignore[no-any-return]
 
 
 def fetched(policy: Path | str) -> Path | str:

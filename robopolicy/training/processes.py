@@ -31,9 +31,10 @@ class Processes:
     def spread(self, model: nn.Module, layers: Iterable[nn.Module]) -> nn.Module:
         """What to call in place of `model`, so that gradients are averaged. FSDP gathers one of `layers` at a time."""
         if self.shards:
+            from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import fully_shard
 
-            mesh = distributed.init_device_mesh(self.device.type, (self.count,))
+            mesh = init_device_mesh(self.device.type, (self.count,))
             for weight in model.parameters():
                 weight.data = weight.data.contiguous()
             for part in (*layers, model):
@@ -56,4 +57,4 @@ class Processes:
 
 def without_averaging(model: nn.Module) -> AbstractContextManager[object]:
     """For a part of a batch that more follow: DDP need not average yet."""
-    return model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext()  # type: ignore[no-untyped-call]
+    return model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext()

@@ -53,10 +53,12 @@ class Windows:
 
     def draw(self, random: np.random.Generator, size: int, weights: Sequence[float] = ()) -> Ints:
         """Training rows, in order. With `weights`, each dataset is drawn from that often whatever its size."""
-        if not weights:
-            return self.training[np.sort(random.integers(len(self.training), size=size))]
-        dataset, ends = random.choice(len(weights), size, p=np.divide(weights, sum(weights))), self.sizes().cumsum()
-        return self.training[np.sort(random.integers((ends - self.sizes())[dataset], ends[dataset]))]
+        if weights:
+            dataset, sizes = random.choice(len(weights), size, p=np.divide(weights, sum(weights))), self.sizes()
+            places = (sizes.cumsum() - sizes)[dataset] + random.integers(sizes[dataset])
+        else:
+            places = random.integers(len(self.training), size=size)
+        return np.asarray(self.training[np.sort(places)])
 
     def for_statistics(self) -> tuple[Floats, Floats]:
         """States (B, T, S) and chunks (B, H, A) of all training rows, or of evenly spaced ones of very many."""

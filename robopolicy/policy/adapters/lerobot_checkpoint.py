@@ -146,7 +146,8 @@ class Checkpoint(TorchPolicy):
         """Policies name the length of their chunk in many ways, so it is measured."""
         self.timing = Timing(self.settings.n_obs_steps, 1, 1)
         horizon = self.sample(Observation.blank(self.spec, self.timing)).shape[2]
-        return Timing(self.timing.history, horizon, min(horizon, getattr(self.settings, "n_action_steps", horizon)))
+        execute: int = getattr(self.settings, "n_action_steps", 0) or horizon
+        return Timing(self.timing.history, horizon, min(horizon, execute))
 
     def _statistics(self, processor: Any, key: str, kind: str, size: int) -> tuple[Tensor, Tensor]:
         """A feature's centre and spread. Without them, LeRobot would pass its values through unscaled."""

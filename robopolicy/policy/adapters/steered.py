@@ -89,4 +89,4 @@ class Steered(SteerablePolicy):
 def _sketch(instruction: str) -> np.ndarray:
     """The sum of a fixed random vector for each word."""
     keys = np.array([zlib.crc32(word.encode()) for word in re.findall(r"\w+", instruction.lower())], np.int64)
-    return normal(keys, MEANING_SIZE).sum(0) / 3  # type: ignore[no-any-return]
+    return normal(keys, MEANING_SIZE).sum(0) / 3

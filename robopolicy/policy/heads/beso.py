@@ -27,7 +27,7 @@ class BesoHead(Head):
         sigma = SPREAD * (_LOGISTIC_SCALE * (low + (high - low) * draws.uniform(1, 1)).logit()).exp()
         clean = SPREAD * draws.tiled(chunks)
         error = self.denoise(prepared, clean + sigma * draws.normal(*self.chunk_shape), sigma) - clean
-        return (error.square() * (sigma**2 + SPREAD**2) / (sigma * SPREAD) ** 2).mean((1, 2))
+        return torch.mean(error.square() * (sigma**2 + SPREAD**2) / (sigma * SPREAD) ** 2, (1, 2))
 
     def forward(self, encoded: Tensors, noise: Tensor) -> Tensor:
         prepared, point = self.body.prepare(encoded), _MOST_NOISE * noise
