@@ -71,7 +71,8 @@ def fetched(policy: Path | str) -> Path | str:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
-        hf_hub_download(name, "config.json")  # so that a repository of another kind costs no more than this
+        if "type" not in read_json(Path(hf_hub_download(name, "config.json")), dict[str, Any]):
+            raise UserError("its config.json has no policy type.")  # before gigabytes of some other model
         return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"]))
     except Exception as error:  # The Hub's client and the libraries under it each raise their own kinds.
         cause = " ".join(str(error).split())

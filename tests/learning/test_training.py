@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -99,13 +98,14 @@ def test_two_processes_match_one_even_when_they_take_over_its_run(everything, al
     stop_after(2, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         train(data, tmp_path / "run", **settings)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | settings).items()]
-    often = "import robopolicy.training.supervised as s, robopolicy.cli.main as m; s.CHECKPOINT_SECONDS = -1; m.main()"
+    often = (  # They meet through a file, since torch's own meeting place listens beyond loopback.
+        "import os, torch, robopolicy.training.supervised as s, robopolicy.cli.main as m; s.CHECKPOINT_SECONDS = -1;"
+        f"torch.distributed.init_process_group('gloo', 'file://{tmp_path}/met', None, 2, int(os.environ['RANK'])); m.main()"
+    )
     command = [sys.executable, "-c", often, "train", "flow", "--data", *data, "--out", tmp_path / "run", *flags]
     # What `accelerate launch` and `torchrun` set.
-    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"ACCELERATE_USE_FSDP": sharded, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
     processes = [
         subprocess.Popen(
