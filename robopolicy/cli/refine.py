@@ -10,7 +10,7 @@ import torch
 from robopolicy.cli.arguments import PathArgument, require_positive
 from robopolicy.cli.policies import fetched, fingerprint, load_weights
 from robopolicy.contracts import Task
-from robopolicy.errors import look_up
+from robopolicy.errors import UserError, look_up
 from robopolicy.methods import METHODS
 from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint
 from robopolicy.policy.adapters.steered import Steered
@@ -24,6 +24,7 @@ from robopolicy.training.run import open_run, require_startable
 from robopolicy_sims import find_task, make_task
 
 _FITTING_EPISODES = 16
+_LOOK_EVERY = 16  # chunks
 
 
 class Refined(refinement.Verdict):
@@ -59,6 +60,7 @@ def refine(
     method: str | None = None,
     minutes: float | None = None,
     check_episodes: int | None = None,
+    look_every: int | None = None,
     seed: int = 0,
     resume: bool = False,
     wandb: str | None = None,
@@ -73,11 +75,12 @@ def refine(
         method: see `robopolicy list methods`; by default, the one that suits the task.
         minutes: learn for this long, instead of for --env-steps.
         check_episodes: episodes in each check of a checkpoint, and in the final test; 256, or 64 in an outside suite.
+        look_every: in training, run the backbone of a policy with a side CNN once in this many chunks; 16.
         seed: sets the training starts, the first weights and the exploration.
         resume: continue an unfinished run in --out.
         wandb: also log to this Weights & Biases project.
     """
-    require_positive(minutes=minutes, check_episodes=check_episodes)
+    require_positive(minutes=minutes, check_episodes=check_episodes, look_every=look_every)
     require_seed(seed)
     entry = find_task(task)[0]
     suited, check_episodes = entry.method, check_episodes or 2 * entry.num_envs
@@ -98,6 +101,9 @@ def refine(
     else:
         assert isinstance(source, SteerablePolicy)
         base = source
+    if look_every not in (None, 1) and not base.has_side_cnn:
+        raise UserError(f"--look-every is for a policy with a side CNN. {policy} would be blind between its looks.")
+    look_every = look_every or (_LOOK_EVERY if base.has_side_cnn else 1)
     if method is None:
         note(f"Method: {suited}, the default for {task}. {METHODS[suited].summary}")
     torch.manual_seed(seed)
@@ -109,12 +115,20 @@ def refine(
         "method": method or suited,
         "minutes": minutes,
         "check_episodes": check_episodes,
+        "look_every": look_every,
         "seed": seed,
         **msgspec.to_builtins(config),
     }
-    with open_run(Path(out), request, resume, wandb) as run:
+    with open_run(Path(out), request, resume, wandb, unstated={"look_every": 1}) as run:
         verdict = refinement.refine(
-            base, learner, simulation, run, seed=seed, minutes=minutes, check_episodes=check_episodes
+            base,
+            learner,
+            simulation,
+            run,
+            seed=seed,
+            minutes=minutes,
+            check_episodes=check_episodes,
+            look_every=look_every,
         )
     return Refined(**msgspec.structs.asdict(verdict), run=str(out), method=method or suited)
 

@@ -15,6 +15,7 @@ from robopolicy.contracts import Observation
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
 from robopolicy.policy.method import Memo, Method, OffPolicy, Patience, Transitions
+from robopolicy.policy.stages import Tensors
 from robopolicy.policy.wrappers import BestOfN, BestOfNConfig
 from robopolicy.recipes import Amount, Count, Fraction, Rate, doc
 
@@ -48,9 +49,8 @@ class BestOfNLearning(Method):
         self.to(base.device)
         self.optimizer = torch.optim.Adam(self.policy.critics.parameters(), fused=True)
 
-    def act(self, observation: Observation) -> tuple[Tensor, Memo]:
+    def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
         policy = self.policy
-        encoded = policy.perceive(observation)
         state, features = encoded["state"], encoded["features"]
         candidates = policy.propose(encoded, policy.noise(observation))
         chunks = policy.best(features, candidates)

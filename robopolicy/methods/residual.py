@@ -18,7 +18,7 @@ from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
 from robopolicy.policy.layers import RunningStandardizer, mlp
 from robopolicy.policy.method import Memo, Method, OffPolicy, Patience, Transitions
-from robopolicy.policy.stages import camera_frames
+from robopolicy.policy.stages import Tensors, camera_frames
 from robopolicy.policy.wrappers import Residual, ResidualConfig
 from robopolicy.recipes import Count, Fraction, Rate, doc
 
@@ -77,9 +77,8 @@ class ResidualLearning(Method):
             [{"params": part.parameters()} for part in learners], betas=(0.9, 0.99), fused=True
         )
 
-    def act(self, observation: Observation) -> tuple[Tensor, Memo]:
+    def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
         policy, config = self.policy, self.config
-        encoded = policy.perceive(observation)
         state, features = encoded["state"], encoded["features"]
         chunks = policy.base.decode(encoded, policy.noise(observation))
         correction = policy.correction(features, chunks)

@@ -31,6 +31,7 @@ class SteerablePolicy(TorchPolicy):
     normalizer: Normalizer
     feature_size: int
     meaning: slice  # the features that stand for the instruction alone; it may be empty
+    has_side_cnn = False  # whether it sees by something besides its looking stages
 
     def looking_stages(self) -> list[Stage]:
         """The pretrained networks that run before `encode`."""
@@ -97,6 +98,7 @@ class Wrapper(SteerablePolicy):
         self.base = base.requires_grad_(False).eval()
         self.spec, self.timing, self.words = base.spec, base.timing, base.words
         self.feature_size, self.meaning = base.feature_size, base.meaning
+        self.has_side_cnn = base.has_side_cnn
         self.noise_shape, self.temperature = base.noise_shape, base.temperature
 
     @classmethod

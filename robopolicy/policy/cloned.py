@@ -40,7 +40,7 @@ class ClonedPolicy(SteerablePolicy):
         self.timing = Timing(config.history, config.horizon, config.execute)
         self.normalizer = Normalizer(spec, self.timing, config.angles)
         self.encoder = Encoder(spec, config, publisher)
-        self.arguments = {"published": publisher.known}
+        self.arguments, self.has_side_cnn = {"published": publisher.known}, config.side_cnn
         state_size = self.normalizer.state_size
         self.feature_size = state_size + self.encoder.size
         self.meaning = slice(state_size, state_size + self.encoder.meaning_size)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robopolicy.contracts import Observation
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.compute import Precision
+from robopolicy.policy.stages import Tensors
 from robopolicy.recipes import Amount, doc
 
 Patience = Annotated[Amount, doc("End a training episode at this many times a typical success's length; 0 never.")]
@@ -79,8 +80,8 @@ class Method(nn.Module, ABC):
     optimizer: torch.optim.Optimizer
 
     @abstractmethod
-    def act(self, observation: Observation) -> tuple[Tensor, Memo]:
-        """Exploring chunks (B, H, A) in robot units."""
+    def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
+        """Exploring chunks (B, H, A) in robot units. `encoded` is what the policy perceived."""
 
     @abstractmethod
     def update(self, batch: Transitions, progress: float) -> dict[str, float]:

@@ -12,18 +12,22 @@ from robopolicy.contracts import Observation, Task, all_ids
 from robopolicy.evaluation.rollouts import Player
 from robopolicy.policy.method import Memo, Method, Transitions
 from robopolicy.seeds import Purpose, episode_seeds
+from robopolicy.training.glances import Glances
 
 _FEWEST_SUCCESSES = 3  # from which to tell how long one takes
 
 
 class Collector:
-    def __init__(self, task: Task, method: Method, seed: int, episodes: int = 0, env_steps: int = 0) -> None:
-        """`episodes` and `env_steps` are the counts so far, for a resumed run."""
+    def __init__(
+        self, task: Task, method: Method, seed: int, episodes: int = 0, env_steps: int = 0, look_every: int = 1
+    ) -> None:
+        """`episodes` and `env_steps` are the counts so far, for a resumed run. For `look_every`, see `Glances`."""
         self.episodes, self.env_steps = episodes, env_steps
         self.diverged = 0  # episodes, since it was made
         self.recent_successes: deque[bool] = deque(maxlen=500)
         self._method, self._seed = method, seed
         self._player, self._ids = Player(task, method.policy), all_ids(task.num_envs)
+        self._perceive = Glances(method.policy, look_every) if look_every > 1 else method.policy.perceive
         self._lengths = np.zeros(task.num_envs, np.int64)
         self._successful_lengths: deque[int] = deque(maxlen=100)
         self._state, self._chunks, self.memo = self._decide(self._start(self._ids))
@@ -79,4 +83,5 @@ class Collector:
 
     @torch.no_grad()
     def _decide(self, observation: Observation) -> tuple[Tensor, Tensor, Memo]:
-        return self._method.policy.tensor(observation.state), *self._method.act(observation)
+        encoded = self._perceive(observation)
+        return encoded["state"], *self._method.act(observation, encoded)

@@ -48,14 +48,14 @@ def refine(
     seed: int,
     minutes: float | None,
     check_episodes: int,
+    look_every: int,
 ) -> Verdict:
     """Train `method` for its config's steps, or else for `minutes`. The run ends with the base unless it was beaten."""
     config, policy = method.config, method.policy
     saved = restore(run.read_checkpoint(), method, method.optimizer)
     counts = {name: value.item() for name, value in with_prefix(saved, "count.").items()}
-    collector = Collector(
-        make_task(config.num_envs), method, seed, int(counts.get("episodes", 0)), int(counts.get("env_steps", 0))
-    )
+    so_far = int(counts.get("episodes", 0)), int(counts.get("env_steps", 0))
+    collector = Collector(make_task(config.num_envs), method, seed, *so_far, look_every)
     loop = OffPolicyLoop(method, method.loop, with_prefix(saved, "data."))
     check_task = make_task(min(check_episodes, config.num_envs))
     checks, best_success = int(counts.get("checks", 0)), counts.get("best_success", -1.0)

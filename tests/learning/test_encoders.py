@@ -15,6 +15,7 @@ from robopolicy.policy.encoders.ego3d import back_project
 from robopolicy.policy.saving import load_samples
 from robopolicy.recipes import built_in_recipes, read_recipe
 from robopolicy.training import supervised
+from robopolicy.training.glances import Glances
 from robopolicy.words import Words
 
 SMALL = {"image_size": 32, "width": 32, "depth": 1, "horizon": 2, "execute": 2, "batch_size": 16, "precision": "fp32"}
@@ -173,3 +174,15 @@ def test_a_wrong_model_or_pairing_is_named(told, models, tmp_path, cli):
     assert attempt("--tuning", "lora").refused("needs a pretrained encoder")
     assert attempt("--weight-bits", 4).refused("needs --tuning lora")
     assert not (tmp_path / "run").exists()
+
+
+def test_training_episodes_keep_a_look_for_some_chunks_and_a_new_episode_gets_its_own(told, models, tmp_path):
+    policy = train(told, tmp_path / "run", encoder=models["smolvlm"], side_cnn=True, steps=2)
+    seen, glances = replace(cases(tmp_path / "run")[0], step=np.zeros(4, int)), Glances(policy, 3)
+    torch.testing.assert_close(glances(seen)["features"], policy.perceive(seen)["features"])
+    first, later = glances(seen)["looked"], seen[np.array([1, 0, 3, 2])]  # the same words, with the other image
+    later = replace(later, episode=np.r_[seen.episode[:3], 999], step=np.array([4, 6, 2, 0]))
+    kept, fresh = glances(later), policy.perceive(later)
+    torch.testing.assert_close(kept["looked"][[0, 2]], first[[0, 2]])
+    torch.testing.assert_close(kept["features"][[1, 3]], fresh["features"][[1, 3]])
+    torch.testing.assert_close(kept["features"][:, -32:], fresh["features"][:, -32:])  # The CNN's are always new.
