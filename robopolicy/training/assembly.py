@@ -1,6 +1,7 @@
 """Builds what is to be trained, from a recipe, the data, and perhaps an earlier run."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import msgspec
 import numpy as np
@@ -52,16 +53,14 @@ def assemble(
     if head:
         _take(first.head.body.blocks, head.head.body.blocks, "--init-head")
     adapt(first, recipe)
-    policies = [
-        first,
-        *(ClonedPolicy(spec_for(each), recipe, Publisher(False, publisher.known), words) for each in windows[1:]),
-    ]
+    policies = [first]
+    for each in windows[1:]:
+        policies.append(ClonedPolicy(spec_for(each), recipe, Publisher(recipe.pretrained, publisher.known), words))
+        adapt(policies[-1], recipe)
+        policies[-1].share(first)
     are_new = [policy is not first or not start for policy in policies]
-    for policy, each, is_new in zip(policies, windows, are_new, strict=True):
-        if policy is not first:
-            policy.share(first)
-        if is_new:
-            policy.fit(*map(policy.tensor, each.for_statistics()))
+    for policy, each in compress(zip(policies, windows, strict=True), are_new):
+        policy.fit(*map(policy.tensor, each.for_statistics()))
 
     weights = [[weight for _, weight in group if weight] for group in groups]
     shares = np.array([sum(some) or len(each.training) for some, each in zip(weights, windows, strict=True)])

@@ -29,6 +29,8 @@ _HELD_OUT_CHECKS, _HELD_OUT_ROWS = 10, 256
 
 def clone(trainee: Trainee, recipe: TrainRecipe, run: Run | None, seed: int, processes: Processes) -> dict[str, float]:
     """Train, from the run's checkpoint if it has one, and return the last metrics. Only one process has a `run`."""
+    if processes.shards and recipe.weight_bits != 32:
+        raise UserError("Quantized weights cannot be sharded. Leave out --weight-bits, or launch without FSDP.")
     parts = _parts(trainee, recipe, processes)
     finished = copy.deepcopy(trainee.embodiments[0].policy) if processes.shards and run else None
     policy, windows = trainee.embodiments[0].policy, trainee.embodiments[0].windows

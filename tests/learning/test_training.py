@@ -101,7 +101,8 @@ def test_two_processes_match_one_even_when_they_take_over_its_run(everything, al
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | settings).items()]
     often = (  # They meet through a file, since torch's own meeting place listens beyond loopback.
         "import os, torch, robopolicy.training.supervised as s, robopolicy.cli.main as m; s.CHECKPOINT_SECONDS = -1;"
-        f"torch.distributed.init_process_group('gloo', 'file://{tmp_path}/met', None, 2, int(os.environ['RANK'])); m.main()"
+        f"torch.distributed.init_process_group('gloo', 'file://{tmp_path}/met', None, 2, int(os.environ['RANK']));"
+        "m.main()"
     )
     command = [sys.executable, "-c", often, "train", "flow", "--data", *data, "--out", tmp_path / "run", *flags]
     # What `accelerate launch` and `torchrun` set.
