@@ -131,7 +131,8 @@ def smolvla(tmp_path_factory, demonstrations):
         *make_pre_post_processors(settings, dataset_stats=meta.stats),
     )
     parts[1].steps[0].rename_map = renames
-    settings.load_vlm_weights = True  # as in real ones; `vlm` has none to load
+    settings.load_vlm_weights = True  # as in real ones, which then hold them in bf16; `vlm` has none to load
+    parts[0].model.vlm_with_expert.vlm.bfloat16()
     for part in parts:
         part.save_pretrained(folder)
     return folder, *parts

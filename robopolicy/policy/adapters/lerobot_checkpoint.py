@@ -182,17 +182,19 @@ def _load(folder: Path) -> tuple[Any, Any, Any, Any]:
     settings = import_extra("lerobot.configs", "lerobot").PreTrainedConfig.from_pretrained(folder)
     # The checkpoint holds the backbone's weights, which LeRobot would download only to overwrite them.
     settings.device, settings.compile_model = "cpu", False
+    had_vlm_weights = settings.type == "smolvla" and settings.load_vlm_weights
     settings.pretrained_backbone_weights, settings.load_vlm_weights = None, False
     kind = policies.get_policy_class(settings.type)
-    if (folder / "adapter_config.json").is_file():
-        peft = import_extra("peft", "vla")
-        base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
+    peft = import_extra("peft", "vla") if (folder / "adapter_config.json").is_file() else None
+    base = peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path if peft else folder
+    policy = kind.from_pretrained(base, config=settings, strict=True)
+    if had_vlm_weights:  # LeRobot would have loaded them in bf16, which moves actions by up to half a degree.
+        for weight in policy.model.vlm_with_expert.vlm.parameters():
+            weight.data = weight.data.bfloat16()
+    if peft:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
-            adapted = peft.PeftModel.from_pretrained(kind.from_pretrained(base, config=settings, strict=True), folder)
-        policy = adapted.merge_and_unload()
-    else:
-        policy = kind.from_pretrained(folder, config=settings, strict=True)
+            policy = peft.PeftModel.from_pretrained(policy, folder).merge_and_unload()
     on_cpu = {"device_processor": {"device": "cpu"}}
     return settings, policy, *policies.make_pre_post_processors(settings, folder, preprocessor_overrides=on_cpu)
 
