@@ -89,7 +89,7 @@ MISTAKES = {
     "train flow --data {data} --out {new} --angles 9": "positions 0 to 5",
     "train flow --data {data} --out {new} --image-size 2": "image_size",
     "train flow --data {data} --out {new} --seed -1": "--seed",
-    "refine {run} --task pusht --out {new}": "Unknown pusht camera 'front'",
+    "refine {run} --task pusht --out {new}": "camera 'front' is missing",
     "refine {run} --task so101-pick-place --out {new} --method ppo": "Choose from: residual",
     "refine {run} --task so101-pick-place --out {new} --candidates 4": "Unknown setting 'candidates'",
     "refine {run} --task so101-pick-place --out {run}": "already exists",
