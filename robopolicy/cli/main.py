@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import os
 import sys
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
@@ -48,6 +47,8 @@ def _run(name: str, words: list[str]) -> int:
     import msgspec
     from rich.console import Console
 
+    from robopolicy.progress import console
+
     gc.disable()  # Importing makes a million objects that all live on, and scanning them slows it by a tenth.
     function = resolve_name(COMMANDS[name].function)
     gc.freeze()
@@ -55,7 +56,7 @@ def _run(name: str, words: list[str]) -> int:
     positional, keywords = _parse(function, f"robopolicy {name}", words)
     as_json = keywords.pop("json")
     result = function(*positional, **keywords)
-    if os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ:
+    if console.quiet:
         pass  # Of several processes that train together, the first speaks for all.
     elif as_json:
         print(msgspec.json.encode(result, enc_hook=str).decode())

@@ -119,6 +119,10 @@ class Wrapper(SteerablePolicy):
         executed = chunks[..., : self.timing.execute, :].flatten(-2)
         return torch.cat([features[..., : self.feature_size], executed], dim=-1)
 
+    def stages(self) -> list[Stage]:
+        self.base.stages()  # which says so if it cannot be exported
+        return super().stages()
+
     def looking_stages(self) -> list[Stage]:
         return self.base.looking_stages()
 

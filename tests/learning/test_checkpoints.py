@@ -233,6 +233,7 @@ def test_a_hub_id_is_fetched_without_its_pickles(checkpoints, tmp_path, monkeypa
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         try:
             fetched = robopolicy.load("lab/act")
