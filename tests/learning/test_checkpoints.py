@@ -6,6 +6,7 @@ import json
 import shutil
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -105,10 +106,9 @@ def smolvla(tmp_path_factory, demonstrations):
 
     name, vlm, folder = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", *map(tmp_path_factory.mktemp, ("vlm", "smolvla"))
     try:
-        config, processor = (
-            transformers.AutoConfig.from_pretrained(name),
-            transformers.AutoProcessor.from_pretrained(name),
-        )
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False):  # The tests of datasets set it.
+            config = transformers.AutoConfig.from_pretrained(name)
+            processor = transformers.AutoProcessor.from_pretrained(name)
     except OSError:
         pytest.skip("SmolVLM2's tokenizer cannot be downloaded")
     small = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 3}
