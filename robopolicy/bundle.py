@@ -15,12 +15,13 @@ from robopolicy.contracts import Observation, Timing
 from robopolicy.engines import Engine, Runner, Tensors, open_graph, run_graphs
 from robopolicy.errors import UserError
 from robopolicy.files import read_versioned
+from robopolicy.reflex import Reflex
 from robopolicy.seeds import sampler_noise
 from robopolicy.spec import Spec
-from robopolicy.words import TOKENIZER, Words
+from robopolicy.words import TOKENIZER, Words, sketch
 
-VERSION = 2
-MANIFEST, REFERENCE = "manifest.json", "reference.safetensors"
+VERSION = 3
+MANIFEST, REFERENCE, REFLEX = "manifest.json", "reference.safetensors", "reflex.safetensors"
 
 Precision = Literal["int8", "bf16", "fp32"]
 
@@ -48,9 +49,10 @@ class Manifest(msgspec.Struct, kw_only=True):
 class Bundle:
     def __init__(self, folder: Path) -> None:
         self.manifest = manifest = read_versioned(folder / MANIFEST, Manifest, VERSION)
-        self.spec, self.timing = manifest.spec, manifest.timing
-        reads = self.spec.instructions is not None
-        self._words = Words.read(_verified(folder, TOKENIZER, manifest)) if reads else None
+        self.folder, self.spec, self.timing = folder, manifest.spec, manifest.timing
+        self._words = Words.read(_verified(folder, TOKENIZER, manifest)) if TOKENIZER in manifest.sha256 else None
+        reflex = safetensors.numpy.load_file(_verified(folder, REFLEX, manifest)) if REFLEX in manifest.sha256 else {}
+        self.reflex = Reflex.from_arrays(reflex)
         self._runners: list[Runner] = []
         for graph in manifest.graphs:
             self._runners += [open_graph(_verified(folder, graph.file, manifest), graph.engine)] * graph.repeats
@@ -66,19 +68,29 @@ class Bundle:
             )
 
     def sample(self, observation: Observation, n: int = 1) -> Floats:
+        return np.stack([actions_for(self._runners, draw) for draw in self._draws(observation, n)], axis=1)
+
+    def plan(self, observation: Observation) -> Floats:
+        outputs = (run_graphs(self._runners, row) for row in rows(self._draws(observation, 1)[0]))
+        return np.concatenate([np.concatenate([each["actions"], each["cues"]], axis=2) for each in outputs])
+
+    def _draws(self, observation: Observation, n: int) -> list[Tensors]:
         observation = observation.prepared_for(self.spec, self.timing)
         noise = sampler_noise(observation, n, self.manifest.noise_shape, self.manifest.temperature)
         inputs = graph_inputs(observation, self._words)
-        return np.stack([actions_for(self._runners, inputs | {"noise": noise[:, draw]}) for draw in range(n)], axis=1)
+        return [inputs | {"noise": noise[:, draw]} for draw in range(n)]
 
 
 def graph_inputs(observation: Observation, words: Callable[[Iterable[str]], Ints] | None) -> Tensors:
-    """`state`, `images.<n>` and `words`, of an observation that was prepared for its policy.
+    """`state`, `images.<n>`, `words` and `sketch`, of an observation that was prepared for its policy.
 
     Cameras are numbered in the spec's order, so that a user's names never become part of a graph.
     """
     images = {f"images.{number}": frames for number, frames in enumerate(observation.images.values())}
-    said = {"words": words(observation.instruction)} if words and observation.instruction is not None else {}
+    said: Tensors = {}
+    if observation.instruction is not None:
+        said = {"words": words(observation.instruction)} if words else {}
+        said["sketch"] = sketch(observation.instruction)
     return {"state": observation.state, **images, **said}
 
 

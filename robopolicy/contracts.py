@@ -87,14 +87,18 @@ class Observation:
         return replace(self, state=self.state.astype(np.float32, copy=False), images=images, instruction=said)
 
 
-class Policy(Protocol):
-    """Stateless: the history and the action queue live in `robopolicy.executor`."""
+class Observer(Protocol):
+    """What is seen and commanded, and how often."""
 
     @property
     def spec(self) -> Spec: ...
 
     @property
     def timing(self) -> Timing: ...
+
+
+class Policy(Observer, Protocol):
+    """Stateless: the history and the action queue live in `robopolicy.executor`."""
 
     def sample(self, observation: Observation, n: int = 1) -> Floats:
         """Action chunks (B, n, H, A) in robot units. The first is the one to execute; the rest are alternatives."""
@@ -127,8 +131,8 @@ class Task(Protocol):
 
     def step(self, ids: Ints, actions: Floats) -> Step: ...
 
-    def observe(self, ids: Ints) -> Observation:
-        """The present frame (T = 1), with `sim_state`."""
+    def observe(self, ids: Ints, images: bool = True) -> Observation:
+        """The present frame (T = 1), with `sim_state`. Only a reflex asks for one without `images`."""
 
     def render(self, ids: Ints) -> Pixels:
         """A view for people to watch: (B, height, width, 3)."""

@@ -9,6 +9,7 @@ import numpy as np
 from robopolicy.arrays import Bools, Floats, Ints
 from robopolicy.contracts import Observation, Timing
 from robopolicy.images import resize
+from robopolicy.reflex import Reflex
 from robopolicy.spec import Spec
 
 
@@ -59,6 +60,13 @@ class ActionQueue:
         self.step, self.planned_at = np.zeros(num_envs), np.full(num_envs, -np.inf)
         self._horizon = timing.horizon
         self._plan = np.zeros((num_envs, timing.horizon, action_size), np.float32)
+        self._reflex: Reflex | None = None
+
+    def use(self, reflex: Reflex | None) -> None:
+        """From now on chunks are this reflex's plans, and it corrects each action as it is taken."""
+        self._reflex = reflex
+        if reflex and reflex.plan_width != self._plan.shape[2]:
+            self._plan = np.zeros((*self._plan.shape[:2], reflex.plan_width), np.float32)
 
     def start(self, ids: Ints) -> None:
         self.step[ids], self.planned_at[ids] = 0, -np.inf
@@ -83,9 +91,15 @@ class ActionQueue:
             chunks = chunks + share_of_old[..., None] * (self._planned(ids, observed_at[:, None] + position) - chunks)
         self._plan[ids], self.planned_at[ids] = chunks, observed_at
 
-    def next_actions(self, ids: Ints, pace: float = 1.0) -> Floats:
-        """Take one step's actions (B, A), and move on by `pace` steps. The clock stops where the chunk ends."""
+    def next_actions(self, ids: Ints, pace: float = 1.0, state: Floats | None = None) -> Floats:
+        """Take one step's actions (B, A), and move on by `pace` steps. The clock stops where the chunk ends.
+
+        A reflex needs the newest `state` (B, S).
+        """
         actions = self._planned(ids, self.step[ids, None])[:, 0]
+        if self._reflex:
+            assert state is not None
+            actions = self._reflex(actions, state)
         self.step[ids] = np.minimum(self.step[ids] + pace, self.planned_at[ids] + self._horizon)
         return actions
 

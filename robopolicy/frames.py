@@ -1,11 +1,12 @@
 """A dataset as training sees it: flat arrays with one row a control step."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from robopolicy.arrays import Floats, Ints, Pixels
+from robopolicy.arrays import Bools, Floats, Ints, Pixels
 from robopolicy.spec import Spec
 
 
@@ -27,4 +28,10 @@ class Frames:
     episode_ends: Ints  # (episodes,), one past each episode's last row
     sim_state: Floats | None = None  # (rows, P), float32
     instruction: np.ndarray | None = None  # (rows,) of text
+    success: Bools | None = None  # (rows,), after each action; None where outcomes are not recorded
     images_key: str = ""  # the same for a copy of these images, and different for any others
+
+    def fingerprint(self) -> str:
+        """Tells a resumed run whether its data is the same, wherever that has been moved."""
+        digest = hashlib.sha256(self.state.tobytes() + self.action.tobytes()).hexdigest()[:12]
+        return f"{len(self.episode_ends)} episodes, {len(self.state)} frames, {digest}"

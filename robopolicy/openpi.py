@@ -18,6 +18,7 @@ class About(msgspec.Struct):
 
     spec: Spec
     timing: Timing
+    most_samples: int = 0  # that a request may ask for as `samples`, which are then sent in place of one chunk
 
 
 def pack(message: dict[str, Any]) -> bytes:

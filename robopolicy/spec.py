@@ -8,6 +8,8 @@ from robopolicy.errors import UserError
 
 Units = Literal["degrees", "range", "radians", "pixels"]
 Renderer = Literal["raycast", "opengl"]
+EXAMPLES = 3  # of its instructions, which a policy keeps
+
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 ImageSize = tuple[Positive, Positive]
 """Height and width, in pixels."""

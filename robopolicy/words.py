@@ -1,5 +1,7 @@
 """Instructions as token numbers. Training and every runtime use this one class, which needs no torch."""
 
+import re
+import zlib
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -8,15 +10,18 @@ from typing import Self
 import numpy as np
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from robopolicy.arrays import Ints
+from robopolicy.arrays import Floats, Ints
 from robopolicy.errors import UserError
 from robopolicy.files import atomic_path
+from robopolicy.seeds import normal
 
 TOKENIZER = "tokenizer.json"
 ABSENT = -1  # in place of a token, after an instruction's end
 VOCABULARY_SIZE = 4096  # of a policy that learns its words from the data
+SKETCH_SIZE = 32
 _UNKNOWN = "[unknown]"
 _MOST_CHARACTERS = 2000
+_MOST_BYTES = 1024  # of an instruction
 
 
 class Words:
@@ -81,3 +86,26 @@ class Words:
                 f"{self._length}."
             )
         return np.array(tokens + [ABSENT] * (self._length - len(tokens)), np.int64)
+
+
+def sketch(instructions: Iterable[str]) -> Floats:
+    """(B, SKETCH_SIZE): the sum of a fixed random vector for each word, which needs no vocabulary."""
+    return np.stack([_sketch(str(text)) for text in instructions])
+
+
+@lru_cache(maxsize=10_000)
+def _sketch(instruction: str) -> Floats:
+    keys = np.array([zlib.crc32(word.encode()) for word in re.findall(r"\w+", instruction.lower())], np.int64)
+    return normal(keys, SKETCH_SIZE).sum(0) / 3  # type: ignore[no-any-return]
+
+
+def as_bytes(instructions: Iterable[str]) -> Ints:
+    """UTF-8, in which instructions travel to a policy that has its own tokenizer."""
+    rows = [list(str(text).encode()) for text in instructions]
+    if not all(0 < len(row) <= _MOST_BYTES for row in rows):
+        raise UserError(f"An instruction is text of 1 to {_MOST_BYTES} bytes.")
+    return np.array([row + [ABSENT] * (_MOST_BYTES - len(row)) for row in rows], np.int64)
+
+
+def from_bytes(words: Ints) -> list[str]:
+    return [bytes(row[row != ABSENT].tolist()).decode() for row in words]

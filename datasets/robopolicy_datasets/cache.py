@@ -15,7 +15,7 @@ from robopolicy.frames import Frames, ImageRows
 from robopolicy.images import resize
 from robopolicy.progress import note, progress
 from robopolicy.spec import ImageSize
-from robopolicy_datasets.dataset import ACTION, SIM_STATE, STATE, Clip, Dataset, Entry, open_dataset, reading
+from robopolicy_datasets.dataset import ACTION, SIM_STATE, STATE, SUCCESS, Clip, Dataset, Entry, open_dataset, reading
 from robopolicy_datasets.decoding import CORES, decode, decode_at, map_on_cores, require_frames
 
 _LAYOUT = "rgb-stretch-1"  # Part of every key: change it when the same source would give other bytes.
@@ -50,6 +50,7 @@ def load_frames(
         episode_ends=np.cumsum([episode.length for episode in dataset.episodes]),
         sim_state=columns[SIM_STATE] if dataset.spec.sim_state else None,
         instruction=instruction,
+        success=(columns[SUCCESS] > 0).any(axis=1) if SUCCESS in dataset.info.features else None,
         images_key=" ".join(keys.values()),
     )
 
@@ -66,7 +67,7 @@ def _keep_successes(dataset: Dataset) -> None:
 
 
 def _read_columns(dataset: Dataset) -> dict[str, Floats]:
-    parts: dict[str, list[Floats]] = {STATE: [], ACTION: [], SIM_STATE: []}
+    parts: dict[str, list[Floats]] = {STATE: [], ACTION: [], SIM_STATE: [], SUCCESS: []}
     for episode in dataset.episodes:
         for key, found in parts.items():
             found.append(dataset.floats(episode, key).astype(np.float32))

@@ -83,12 +83,15 @@ class Controller:
         if self._playback is None or not self._playback.expects(chunk):
             return
         assert self._start is not None
-        if chunk.actions.shape != (self._start.timing.horizon, len(self._spec.action)):
+        size, reflex = len(self._spec.action), self._start.reflex
+        if chunk.actions.shape != (self._start.timing.horizon, reflex.plan_width if reflex else size):
             self._latch(Fault("bad-action", f"The policy gave a chunk of shape {chunk.actions.shape}."))
         elif (bad := ~np.isfinite(chunk.actions).all(axis=0)).any():
-            self._latch(Fault("bad-action", f"The policy gave no finite number for {self._names(bad)}."))
+            what = self._names(bad[:size]) or "its reflex"
+            self._latch(Fault("bad-action", f"The policy gave no finite number for {what}."))
         elif (
-            bad := self._excess(chunk.actions).max(axis=0) > _GROSS_EXCESS * (self._limits.high - self._limits.low)
+            bad := self._excess(chunk.actions[:, :size]).max(axis=0)
+            > _GROSS_EXCESS * (self._limits.high - self._limits.low)
         ).any():
             self._latch(
                 Fault("bad-action", f"The policy asked for {self._names(bad)} far beyond its range. Check its units.")
@@ -102,7 +105,7 @@ class Controller:
         was, episode, fresh = self._state, self._episode, False
         try:
             if self._misses < _MISSES_TO_HOLD and self._reconnect_at == math.inf:
-                requested = self._playback.next_action() if self._playback else None
+                requested = self._request()
                 goal = self._move(requested)
             fresh = self._read(now)
         except LinkError as error:
@@ -129,6 +132,13 @@ class Controller:
     @property
     def _measured(self) -> Floats:
         return self._reading.state[: len(self._spec.action)]
+
+    def _request(self) -> Floats | None:
+        requested = self._playback.next_action(self._reading.state) if self._playback else None
+        if requested is not None and not np.isfinite(requested).all():
+            self._latch(Fault("bad-action", "The policy's reflex gave no finite number."))
+            return None
+        return requested
 
     def _move(self, requested: Floats | None) -> Floats | None:
         """Send the next goal, if there is one. A holding arm gets none: each goal would clear a servo's protection."""
@@ -248,7 +258,7 @@ class Controller:
     def _play(self) -> None:
         assert self._start is not None
         self._attempt += 1
-        self._playback = Playback(self._start.timing, len(self._spec.action), self._attempt)
+        self._playback = Playback(self._start.timing, len(self._spec.action), self._attempt, self._start.reflex)
 
     def _park(self) -> None:
         if self._robot.torque == "off":

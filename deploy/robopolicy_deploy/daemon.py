@@ -311,7 +311,7 @@ class Daemon:
             raise UserError("The policy is being loaded. Try again in a moment.")
         self._refuse(self._camera_problem())
         self._camera_fault_sent = False
-        self._order(Start(policy.timing, _PATIENCE_SECONDS + _PATIENCE_CHUNKS * policy.seconds), then)
+        self._order(Start(policy.timing, _PATIENCE_SECONDS + _PATIENCE_CHUNKS * policy.seconds, policy.reflex), then)
 
     def _order(self, order: Order, then: Callable[[Answer], None] = lambda _: None) -> None:
         self._answers.append(then)

@@ -13,6 +13,7 @@ import numpy as np
 from robopolicy.calibration import Calibration
 from robopolicy.contracts import Observation, Policy, Timing
 from robopolicy.errors import UserError
+from robopolicy.reflex import Reflex, plan_of
 from robopolicy.spec import Spec
 from robopolicy_deploy.children import Link
 from robopolicy_deploy.messages import Ask, Chunk
@@ -26,17 +27,23 @@ class Loaded:
     timing: Timing
     calibration: Calibration | None
     seconds: float  # for one chunk
+    reflex: Reflex | None
 
 
 def warmed_up(policy: Policy, delay: float = 0.0) -> Loaded:
     if policy.spec.sim_state:
-        raise UserError("It reads the simulator's state, which no robot has. Clone it with `collect` and `train`.")
+        raise UserError(
+            "It reads the simulator's state, which no robot has. Teach a camera policy with `robopolicy distill`."
+        )
     blank = Observation.blank(policy.spec, policy.timing)
-    policy.sample(blank)  # The first call is the slowest.
+    plan, reflex = plan_of(policy, blank)  # The first call is the slowest.
+    sizes = len(policy.spec.state), len(policy.spec.action), plan.shape[2]
+    if reflex and (len(reflex.motion_scale), len(reflex.reach), reflex.plan_width) != sizes:
+        raise UserError("Its reflex does not fit its chunks.")
     started = time.monotonic()
     policy.sample(blank)
     calibration = getattr(getattr(policy, "manifest", None), "calibration", None)
-    return Loaded(policy.spec, policy.timing, calibration, time.monotonic() - started + delay)
+    return Loaded(policy.spec, policy.timing, calibration, time.monotonic() - started + delay, reflex)
 
 
 def run_inference(link: Link, load: Callable[[], Policy], delay: float) -> None:
@@ -56,6 +63,6 @@ def run_inference(link: Link, load: Callable[[], Policy], delay: float) -> None:
     while True:
         ask, observation = requests.get()
         if requests.empty():  # Otherwise the arm has been started again since, and this one is stale.
-            actions = np.asarray(policy.sample(observation)[0, 0], np.float64)
+            actions = np.asarray(plan_of(policy, observation)[0][0], np.float64)
             time.sleep(delay)
             link.send(Chunk(ask, actions))

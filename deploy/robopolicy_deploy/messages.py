@@ -5,6 +5,7 @@ from typing import Literal
 
 from robopolicy.arrays import Floats
 from robopolicy.contracts import Timing
+from robopolicy.reflex import Reflex
 from robopolicy_deploy.robots import Reading, Torque
 
 State = Literal["idle", "homing", "running", "holding", "fault", "parking", "parked"]
@@ -20,6 +21,7 @@ class Fault:
 class Start:
     timing: Timing
     patience: float  # seconds to wait for a chunk
+    reflex: Reflex | None = None
 
 
 type Order = Start | Fault | Literal["stop", "park", "release"]
@@ -43,7 +45,7 @@ class Ask:
 @dataclass(frozen=True)
 class Chunk:
     ask: Ask
-    actions: Floats  # (H, A)
+    actions: Floats  # (H, A), or a reflex's plan
 
 
 @dataclass(frozen=True, kw_only=True)

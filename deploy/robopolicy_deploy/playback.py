@@ -8,6 +8,7 @@ import numpy as np
 from robopolicy.arrays import Floats
 from robopolicy.contracts import Timing, all_ids
 from robopolicy.executor import ActionQueue
+from robopolicy.reflex import Reflex
 from robopolicy_deploy.messages import Ask, Chunk
 
 _ONE = all_ids(1)
@@ -22,21 +23,22 @@ def pace_for(timing: Timing, delay: float) -> float:
 class Playback:
     """A policy too slow for its chunks is played slower, so that the arm neither stalls nor acts on an old scene."""
 
-    def __init__(self, timing: Timing, action_size: int, attempt: int) -> None:
+    def __init__(self, timing: Timing, action_size: int, attempt: int, reflex: Reflex | None = None) -> None:
         self.pace, self.waited = 1.0, 0  # the latter in ticks, for the chunk that is on its way
         self._timing, self._attempt = timing, attempt
         self._queue = ActionQueue(timing, action_size, 1)
+        self._queue.use(reflex)
         self._asked: Ask | None = None
         self._delays: deque[int] = deque(maxlen=3)  # The median of these ignores a single stall.
         self._now, self._recorded = 0.0, -1
 
-    def next_action(self) -> Floats | None:
-        """Call once a tick, before `observed`. None until there is a chunk."""
+    def next_action(self, state: Floats) -> Floats | None:
+        """Call once a tick, before `observed`, with the newest reading. None until there is a chunk."""
         self._now = float(self._queue.step[0])
         self.waited += self._asked is not None
         if not self._queue.has_plan(_ONE)[0]:
             return None
-        return self._queue.next_actions(_ONE, self.pace)[0]  # type: ignore[no-any-return]
+        return self._queue.next_actions(_ONE, self.pace, state[None])[0]  # type: ignore[no-any-return]
 
     def observed(self) -> tuple[bool, Ask | None]:
         """Whether this tick's frame belongs in the policy's history, and the request to make from it, if one is due."""

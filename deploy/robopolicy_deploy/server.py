@@ -20,17 +20,22 @@ from websockets.http11 import Request, Response
 from websockets.sync.server import Server, ServerConnection, serve
 
 from robopolicy import openpi
+from robopolicy.arrays import Floats
 from robopolicy.contracts import Observation, Policy
 from robopolicy.errors import UserError
+from robopolicy.reflex import plan_of, reflex_of
 from robopolicy_deploy.journal import log
 
 _MOST_CLIENTS = 8
+_MOST_SAMPLES = 256
 _SHORTEST_KEY = 16
 
 
 def open_server(policy: Policy, host: str, port: int, key: str | None, deadline: float) -> Server:
     """Listen, without serving yet. Beyond loopback a `key` is needed. `deadline` is in seconds, for each request."""
     clients, inference = threading.Semaphore(_MOST_CLIENTS), ThreadPoolExecutor(1)
+    about, reflex = openpi.About(policy.spec, policy.timing, _MOST_SAMPLES), reflex_of(policy)
+    greeting = openpi.pack({"robopolicy": msgspec.to_builtins(about), **(reflex.arrays() if reflex else {})})
 
     def admit(connection: ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
@@ -44,9 +49,10 @@ def open_server(policy: Policy, host: str, port: int, key: str | None, deadline:
 
     def answer(message: bytes | str) -> bytes:
         started = time.monotonic()
-        chunk = inference.submit(policy.sample, _observation(openpi.unpack(message), policy))
+        request = openpi.unpack(message)
+        chunk = inference.submit(_actions, policy, _observation(request, policy), request)
         try:
-            actions = chunk.result(deadline)[0, 0]
+            actions = chunk.result(deadline)
         except TimeoutError:
             chunk.cancel()
             raise UserError(f"The policy gave no chunk within {deadline:g} s.") from None
@@ -58,9 +64,7 @@ def open_server(policy: Policy, host: str, port: int, key: str | None, deadline:
                 if not clients.acquire(blocking=False):
                     raise UserError(f"The server already has {_MOST_CLIENTS} clients.")
                 stack.callback(clients.release)
-                connection.send(
-                    openpi.pack({"robopolicy": msgspec.to_builtins(openpi.About(policy.spec, policy.timing))})
-                )
+                connection.send(greeting)
                 for message in connection:
                     connection.send(answer(message))
             except ConnectionClosed:
@@ -87,6 +91,16 @@ def open_server(policy: Policy, host: str, port: int, key: str | None, deadline:
     quiet = logging.Logger("websockets", logging.CRITICAL)  # It would print a traceback for each port scan.
     options: dict[str, Any] = {"compression": None, "max_size": openpi.LARGEST_MESSAGE, "max_queue": 1, "logger": quiet}
     return serve(converse, sock=listener, process_request=admit, server_header=None, **options)
+
+
+def _actions(policy: Policy, seen: Observation, request: Mapping[str, Any]) -> Floats:
+    """One chunk, unless our own client asks for a reflex's `plan` or for several `samples`."""
+    if request.get("plan") is True:
+        return plan_of(policy, seen)[0][0]  # type: ignore[no-any-return]
+    count = request.get("samples")
+    if count is not None and not (isinstance(count, int) and 1 <= count <= _MOST_SAMPLES):
+        raise UserError(f"'samples' is a whole number from 1 to {_MOST_SAMPLES}.")
+    return policy.sample(seen, count)[0] if count else policy.sample(seen)[0, 0]  # type: ignore[no-any-return]
 
 
 def _observation(message: Mapping[str, Any], policy: Policy) -> Observation:

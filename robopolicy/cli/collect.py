@@ -40,6 +40,7 @@ def collect(
     episodes: int = 30,
     policy: PathArgument = "expert",
     image_size: int | None = None,
+    no_cameras: bool = False,
     seed: int = 0,
 ) -> Collected:
     """Record episodes of a task as a LeRobot v3 dataset.
@@ -52,12 +53,13 @@ def collect(
         episodes: how many to record.
         policy: who acts: expert, a run or a bundle.
         image_size: pixels on each side of every camera's image; the task's own size by default.
+        no_cameras: record no images, which is far faster where the policy needs none.
         seed: chooses the starts.
     """
     require_positive(episodes=episodes, image_size=image_size)
     require_unused(Path(out))
     actor, demonstrating = load(str(policy), task), str(policy) == "expert"
-    simulation = make_task(task, min(episodes, _BATCH), image_size)
+    simulation = make_task(task, min(episodes, _BATCH), () if no_cameras else image_size)
     result = Collected(str(out), 0, 0, 0)
 
     def recorded() -> Iterator[Episode]:

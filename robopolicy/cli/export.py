@@ -102,7 +102,7 @@ def export_bundle(
     data = data or training_data(policy)
     known = open_dataset(Path(data)).spec if data else make_task(task, 1).spec if task else None
     source = load_weights(policy, "Exporting", fps or (known.fps if known else None))
-    source.stages()  # which says so if it cannot be exported
+    source.require_exportable()
     if sampler_steps and not isinstance(source, Diffusion):
         raise UserError(f"--sampler-steps is for LeRobot's diffusion checkpoints, and {policy} is not one.")
     declared = msgspec.structs.replace(source.spec, units=units, fps=fps or source.spec.fps)

@@ -12,7 +12,7 @@ from robopolicy.contracts import Policy
 from robopolicy.errors import UserError
 from robopolicy.files import read_json
 from robopolicy.progress import note
-from robopolicy.spec import Spec
+from robopolicy.spec import EXAMPLES, Spec
 
 if TYPE_CHECKING:
     from robopolicy.policy.base import SteerablePolicy
@@ -80,10 +80,14 @@ def fetched(policy: Path | str) -> Path | str:
 
 
 def fingerprint(policy: Path | str) -> str:
-    """Of the weights of a run or a checkpoint, so that a resumed run can tell whether they are the same."""
+    """Of the weights of a run, a bundle or a checkpoint, so that a resumed run can tell whether they are the same."""
+    if policy == "expert" or is_remote(policy):
+        return str(policy)
+    policy = fetched(policy)
     folder = _checkpoint_folder(Path(policy))
     digest = hashlib.sha256()
-    for file in sorted(folder.glob("*.safetensors")) if folder else [Path(policy) / "policy.safetensors"]:
+    own = [file for name in ("policy.safetensors", "manifest.json") if (file := Path(policy) / name).is_file()]
+    for file in sorted(folder.glob("*.safetensors")) if folder else own:
         with file.open("rb") as weights:
             hashlib.file_digest(weights, lambda: digest)
     return digest.hexdigest()[:12]
@@ -112,7 +116,7 @@ def load_weights(policy: Path | str, purpose: str, fps: int | None, offered: Spe
                 f"{folder} declares {len(spec.state)} state and {len(spec.action)} action values, but {dataset}, on "
                 f"which it was trained, has {len(known.state)} and {len(known.action)}."
             )
-        said = None if spec.instructions is None else tuple(opened.tasks.values())[:3]
+        said = None if spec.instructions is None else tuple(opened.tasks.values())[:EXAMPLES]
         spec = msgspec.structs.replace(
             known, cameras=spec.cameras, sim_state=(), fps=fps or known.fps, instructions=said
         )

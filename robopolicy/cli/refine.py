@@ -1,37 +1,68 @@
 """`robopolicy refine`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any, get_type_hints
+from typing import Any
 
 import msgspec
 import torch
 
+from robopolicy.cli import method_choice
 from robopolicy.cli.arguments import PathArgument, require_positive
-from robopolicy.cli.policies import fetched, fingerprint, load_weights
-from robopolicy.contracts import Task
-from robopolicy.errors import UserError, look_up
+from robopolicy.cli.experience import interruptible, load_experience, require_a_success
+from robopolicy.cli.method_choice import FEW_STEPS, Means, classes, settle
+from robopolicy.cli.policies import fingerprint, is_remote, load, load_run
+from robopolicy.contracts import Policy, Task
+from robopolicy.errors import UserError
+from robopolicy.evaluation.contest import contest
+from robopolicy.evaluation.results import Comparison, Result, compare
+from robopolicy.frames import Frames
 from robopolicy.methods import METHODS
 from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint
+from robopolicy.policy.adapters.opaque import Opaque, OpaqueConfig
 from robopolicy.policy.adapters.steered import Steered
 from robopolicy.policy.base import SteerablePolicy
+from robopolicy.policy.saving import load_samples
+from robopolicy.policy.wrappers.ranked import with_judge_of
 from robopolicy.progress import note
-from robopolicy.recipes import decode, help_for
+from robopolicy.recipes import decode
+from robopolicy.rl.method import Method
+from robopolicy.rl.ranking import Ranking
+from robopolicy.rl.settings import Settings
 from robopolicy.seeds import require_seed
-from robopolicy.spec import filled_in, require_match
-from robopolicy.training import refinement
+from robopolicy.spec import EXAMPLES, Spec, filled_in, require_match
+from robopolicy.training import scales
+from robopolicy.training.refinement import Course, Refinement
 from robopolicy.training.run import open_run, require_startable
+from robopolicy_datasets.dataset import open_dataset
 from robopolicy_sims import find_task, make_task
 
 _FITTING_EPISODES = 16
 _LOOK_EVERY = 16  # chunks
+_ADVICE = (
+    "Clone more demonstrations, or add ',reward=dense' to an arm's task. Or `train --sim-state true`, refine that "
+    "policy, and `distill` it."
+)
 
 
-class Refined(refinement.Verdict):
+class Refined(msgspec.Struct):
+    """The base against the chosen checkpoint, on starts used neither for training nor for choosing it.
+
+    Without a task nothing is tested, and the first four are None.
+    """
+
+    base: Result | None
+    refined: Result | None
+    comparison: Comparison | None
+    improved: bool | None
+    env_steps: int
+    seconds: float
     run: str
     method: str
 
     def __rich__(self) -> str:
+        if not self.comparison:
+            return f"The refined policy is in {self.run}. With no --task it was not tested: compare it with its base."
         verdict = "The refined policy is in" if self.improved else "It did not beat the base, so the base is what is in"
         return (
             f"Base     {self.base}\nRefined  {self.refined}\n"
@@ -41,24 +72,20 @@ class Refined(refinement.Verdict):
 
 
 def settings_help() -> dict[str, str]:
-    texts: dict[str, str] = {}
-    defaults: dict[str, list[str]] = {}
-    for method in METHODS:
-        schema = _classes(method)[1]
-        texts |= help_for(schema)
-        for field in msgspec.structs.fields(schema):
-            defaults.setdefault(field.name, []).append(f"{method}: {field.default}")
-    return {name: f"{text} ({', '.join(defaults[name])})" for name, text in texts.items()}
+    return method_choice.settings_help({name: classes(name) for name in METHODS})
 
 
 def refine(
     policy: PathArgument,
     /,
     *,
-    task: str,
     out: PathArgument,
+    task: str | None = None,
+    data: Sequence[PathArgument] = (),
     method: str | None = None,
     minutes: float | None = None,
+    critic: PathArgument | None = None,
+    checks: int = 5,
     check_episodes: int | None = None,
     look_every: int | None = None,
     seed: int = 0,
@@ -66,74 +93,144 @@ def refine(
     wandb: str | None = None,
     **settings: object,
 ) -> Refined:
-    """Improve a policy by RL in a simulated task. The result is the base itself unless a paired test shows a gain.
+    """Improve a policy by RL, in a simulated task, from recorded episodes, or both.
+
+    With a task, the result is the base itself unless a paired test shows a gain. Ctrl-C keeps the best so far.
 
     Args:
-        policy: a run or a LeRobot checkpoint.
-        task: see `robopolicy list tasks`.
+        policy: a run or a LeRobot checkpoint; for vgps, also a bundle or a server.
         out: the new run's folder, which must not exist yet.
-        method: see `robopolicy list methods`; by default, the one that suits the task.
-        minutes: learn for this long, instead of for --env-steps.
+        task: see `robopolicy list tasks`.
+        data: LeRobot datasets of demonstrations, or of rollouts with their outcomes.
+        method: see `robopolicy list methods`; by default, the one that suits what is given.
+        minutes: learn for this long, instead of for --env-steps or --offline-updates.
+        critic: learn nothing, and re-rank this policy's samples with the critic of that run of vgps or hume.
+        checks: how often a checkpoint is tried in the task, to keep the best; 0 keeps the last.
         check_episodes: episodes in each check of a checkpoint, and in the final test; 256, or 64 in an outside suite.
         look_every: in training, run the backbone of a policy with a side CNN once in this many chunks; 16.
         seed: sets the training starts, the first weights and the exploration.
-        resume: continue an unfinished run in --out.
+        resume: continue an unfinished or interrupted run in --out.
         wandb: also log to this Weights & Biases project.
     """
-    require_positive(minutes=minutes, check_episodes=check_episodes, look_every=look_every)
+    require_positive(minutes=minutes, check_episodes=check_episodes, look_every=look_every, checks=checks or None)
     require_seed(seed)
-    entry = find_task(task)[0]
-    suited, check_episodes = entry.method, check_episodes or 2 * entry.num_envs
-    method_class, schema = _classes(method or suited)
-    config = decode(schema, entry.refining, settings)
+    paths = [data] if isinstance(data, str | Path) else list(data)
+    if not (task or paths or critic):
+        raise UserError("Refining needs --task, to practise in a simulator, or --data with recorded episodes, or both.")
+    if critic and (paths or minutes or method not in (None, "vgps")):
+        raise UserError("--critic learns nothing, so it takes no --data, --minutes or other --method than vgps.")
     require_startable(Path(out), resume)
-    offered = make_task(task, 1).spec
-    source = load_weights(weights := fetched(policy), "Refining", None, offered)
-    require_match(source.spec, str(policy), offered, task)
+    entry = find_task(task)[0] if task else None
+    check_episodes = check_episodes or 2 * (entry.num_envs if entry else 1)
+    judged = load_run(critic, "--critic") if critic else None
+    offered = make_task(task, 1).spec if task else judged.spec if judged else open_dataset(Path(paths[0])).spec
+    source = _source(policy, task, offered, task or str(critic or paths[0]))
+
+    steps = decode(Settings, {name: value for name, value in settings.items() if name == "env_steps"}).env_steps
+    means = Means.of(source, entry and entry.method, bool(paths or critic), not minutes and steps <= FEW_STEPS)
+    name = settle("vgps" if critic else method, means)
+    method_class, schema = classes(name)
+    if paths and not METHODS[name].takes_data:
+        note(f"The method '{name}' cannot learn from recorded actions, so --data is not used.")
+    frames = load_experience(paths, source.spec, str(policy)) if METHODS[name].takes_data else []
+    online = bool(task) and METHODS[name].online
+    if frames and online and find_task(str(task))[2].get("reward") == "dense":
+        raise UserError("Recorded episodes are rewarded for success alone, so --data does not go with reward=dense.")
+    if frames and not online:
+        require_a_success(frames)
+    suited = entry.refining if entry and online else {}
+    suited = {**({} if online else {"offline_updates": 20_000}), **suited, "instructions": _instructions(frames)}
+    suited = {key: value for key, value in suited.items() if key in schema.__struct_fields__}
+    config: Any = decode(schema, method_class.defaults, suited, settings)
 
     def simulation(num_envs: int) -> Task:
-        return make_task(task, num_envs, source.spec.cameras)
+        return make_task(str(task), num_envs, source.spec.cameras)
 
-    if isinstance(source, Checkpoint):
-        source.spec = filled_in(source.spec, str(policy), offered, task)
-        base: SteerablePolicy = Steered(source)
-        refinement.fit_to_rollouts(base, simulation(_FITTING_EPISODES), seed)
-    else:
-        assert isinstance(source, SteerablePolicy)
-        base = source
+    torch.manual_seed(seed)
+    base = _steerable(source, str(policy), config, task)
+    if base is not source and not critic:  # It has no scales yet. A finished critic needs only its own.
+        some, chunks = (
+            scales.from_data(frames, base)
+            if frames
+            else scales.from_rollouts(base, simulation(_FITTING_EPISODES), seed)
+        )
+        base.normalizer.fit(base.tensor(some.state), base.tensor(chunks))
     if look_every not in (None, 1) and not base.has_side_cnn:
         raise UserError(f"--look-every is for a policy with a side CNN. {policy} would be blind between its looks.")
     look_every = look_every or (_LOOK_EVERY if base.has_side_cnn else 1)
-    if method is None:
-        note(f"Method: {suited}, the default for {task}. {METHODS[suited].summary}")
-    torch.manual_seed(seed)
-    learner = method_class(base, config, len(offered.sim_state))
+    known = {each.sim_state for each in [offered] * online + [each.spec for each in frames]}
+    learner: Method = method_class(base, config, len(known.pop()) if len(known) == 1 else 0)
+    if frames and isinstance(learner, Ranking):
+        learner.fit(*scales.from_data(frames, base))
+    refined = with_judge_of(judged, base, config.candidates, config.softness) if judged else learner.policy
     request = {
         "command": "refine",
-        "base": fingerprint(weights),
+        "base": fingerprint(policy),
         "task": task,
-        "method": method or suited,
+        "data": [each.fingerprint() for each in frames],
+        "method": name,
         "minutes": minutes,
+        "checks": checks,
         "check_episodes": check_episodes,
         "look_every": look_every,
         "seed": seed,
         **msgspec.to_builtins(config),
     }
-    with open_run(Path(out), request, resume, wandb, unstated={"look_every": 1}) as run:
-        verdict = refinement.refine(
-            base,
-            learner,
-            simulation,
-            run,
-            seed=seed,
-            minutes=minutes,
-            check_episodes=check_episodes,
-            look_every=look_every,
-        )
-    return Refined(**msgspec.structs.asdict(verdict), run=str(out), method=method or suited)
+    unstated = {"look_every": 1, "data": [], "checks": 5, **msgspec.to_builtins(decode(schema, method_class.defaults))}
+    check_task = simulation(min(check_episodes, entry.num_envs)) if entry else None
+    with interruptible() as stop, open_run(Path(out), request, resume, wandb, unstated) as run:
+        result = Refined(None, None, None, None, 0, 0.0, str(out), name)
+        if critic:
+            seen = load_samples(Path(critic), refined.spec)
+        else:
+            course = Course(
+                task=simulation(config.num_envs) if online else None,
+                data=frames,
+                check_task=check_task,
+                checks=checks,
+                check_episodes=check_episodes,
+                minutes=minutes,
+                seed=seed,
+                look_every=look_every,
+                advice=_ADVICE,
+                stop=stop,
+            )
+            refinement = Refinement(learner, course, run)
+            refinement.learn()
+            seen, result.env_steps, result.seconds = (
+                refinement.seen(),
+                refinement.counts.env_steps,
+                refinement.counts.seconds,
+            )
+        if check_task:
+            before, after, result.improved = contest(check_task, base, refined, seed, check_episodes)
+            result.base, result.refined, result.comparison = before, after, compare(before, after)
+        run.finish(base if result.improved is False else refined, seen, resumable=stop.is_set())
+        if stop.is_set():
+            note(f"{result.__rich__()}\nRepeat the command with --resume to go on.")
+    return result
 
 
-def _classes(method: str) -> tuple[Any, type[msgspec.Struct]]:
-    """A method's class, and the class of its config."""
-    method_class = resolve_name(look_up("method", method, METHODS).method)
-    return method_class, get_type_hints(method_class.__init__)["config"]
+def _source(policy: Path | str, task: str | None, offered: Spec, label: str) -> Policy:
+    if policy == "expert":
+        raise UserError("Refining needs a run, and the expert is a script. `collect` and `train` make a run of it.")
+    source = load(policy, task, offered=offered)
+    require_match(source.spec, str(policy), offered, label)
+    if isinstance(source, Checkpoint):
+        source.spec = filled_in(source.spec, str(policy), offered, label)
+    return source
+
+
+def _steerable(source: Policy, name: str, config: Any, task: str | None) -> SteerablePolicy:
+    if isinstance(source, SteerablePolicy):
+        return source
+    if isinstance(source, Checkpoint):
+        return Steered(source)
+    address, told = name * is_remote(name), make_task(task, 1).instruction if task else ""
+    return Opaque(source, OpaqueConfig(candidates=config.candidates, address=address, instruction=told))
+
+
+def _instructions(data: Sequence[Frames]) -> tuple[str, ...]:
+    """A few, if there are several."""
+    said = dict.fromkeys(text for each in data if each.instruction is not None for text in each.instruction if text)
+    return tuple(said)[:EXAMPLES] if len(said) > 1 else ()

@@ -1,6 +1,5 @@
 """`robopolicy train`."""
 
-import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -82,7 +81,7 @@ def train(
     request = {
         "command": "train",
         "seed": seed,
-        "data": [_fingerprint(frames) for group in groups for frames, _ in group],
+        "data": [frames.fingerprint() for group in groups for frames, _ in group],
         **{flag: fingerprint(path) for flag, path in {"init": init, "init_head": init_head}.items() if path},
         **msgspec.to_builtins(config),
         "language": trainee.embodiments[0].policy.words is not None,
@@ -103,7 +102,7 @@ def _cloned(run: Path | str | None, flag: str) -> ClonedPolicy | None:
 
 def _shape_of(policy: ClonedPolicy) -> Mapping[str, object]:
     fields = {name: getattr(policy.config, name) for name in ClonedConfig.__struct_fields__}
-    cameras = policy.spec.cameras
+    cameras, fields["sim_state"] = policy.spec.cameras, bool(policy.spec.sim_state)
     if not cameras:
         return fields | {"encoder": "state"}
     return fields | {"cameras": tuple(cameras), "image_size": next(iter(cameras.values()))[0]}
@@ -122,6 +121,10 @@ def _load(paths: Sequence[Path | str], config: TrainRecipe) -> Sequence[Group]:
         frames = load_frames(Path(path), cameras=cameras, image_size=size, failures=config.failures)
         if not frames.spec.state:
             raise UserError(f"{path} has no observation.state. `robopolicy data convert` can map columns to it.")
+        if config.sim_state and (
+            not frames.spec.sim_state or (groups and groups[0][0][0].spec.sim_state != frames.spec.sim_state)
+        ):
+            raise UserError(f"--sim-state needs datasets that `collect` made in one task, and {path} is not such.")
         misfits = [_misfit(group, frames, str(paths[0]), str(path)) for group in groups]
         if None in misfits:
             groups[misfits.index(None)].append((frames, weight))
@@ -142,9 +145,3 @@ def _misfit(group: Group, frames: Frames, group_label: str, label: str) -> UserE
     except UserError as error:
         return error
     return None
-
-
-def _fingerprint(frames: Frames) -> str:
-    """Tells a resumed run whether its data is the same, wherever that has been moved."""
-    digest = hashlib.sha256(frames.state.tobytes() + frames.action.tobytes()).hexdigest()[:12]
-    return f"{len(frames.episode_ends)} episodes, {len(frames.state)} frames, {digest}"

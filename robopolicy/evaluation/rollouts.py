@@ -7,9 +7,10 @@ from typing import Protocol
 import numpy as np
 
 from robopolicy.arrays import Bools, Floats, Ints
-from robopolicy.contracts import Observation, Policy, Step, Task, all_ids
+from robopolicy.contracts import Observation, Observer, Policy, Step, Task, all_ids
 from robopolicy.errors import UserError
 from robopolicy.executor import ActionQueue, History
+from robopolicy.reflex import Reflex, plan_of
 from robopolicy.spec import require_match
 
 
@@ -35,6 +36,8 @@ class Played:
     truncated: Bools
     best_score: Floats
     diverged: Bools
+    states: Floats  # (B, execute, S), before each step, if they were felt
+    sim_states: Floats  # (B, execute, P), likewise
 
     @property
     def ended(self) -> Bools:
@@ -51,12 +54,12 @@ class Outcome:
 
 
 class Player:
-    def __init__(self, task: Task, policy: Policy, watcher: Watcher | None = None) -> None:
+    def __init__(self, task: Task, policy: Observer, watcher: Watcher | None = None) -> None:
         require_match(policy.spec, "The policy", task.spec, "the task")
-        self._task = task
+        self._task, self._action_size = task, len(policy.spec.action)
         self._timing, self._needs_instruction = policy.timing, policy.spec.needs_instruction
         self._history = History(policy.spec, policy.timing, task.num_envs)
-        self._queue = ActionQueue(policy.timing, len(policy.spec.action), task.num_envs)
+        self._queue = ActionQueue(policy.timing, self._action_size, task.num_envs)
         self._watcher = watcher
 
     def start(self, ids: Ints, seeds: Ints) -> None:
@@ -73,13 +76,17 @@ class Player:
         """After an episode's end, this is its true last observation until `start` is called again."""
         return self._history.observation(ids, self._queue.step.astype(np.int64))
 
-    def play(self, ids: Ints, chunks: Floats) -> Played:
-        """Execute the first steps of `chunks` (B, H, A), stopping each environment where its episode ends."""
+    def play(self, ids: Ints, chunks: Floats, reflex: Reflex | None = None, feel: bool = False) -> Played:
+        """Execute the first steps of `chunks` (B, H, A), stopping each environment where its episode ends.
+
+        With a `reflex` they are its plans. Then, or to `feel` it, the state is read before every step.
+        """
         if not np.isfinite(chunks).all():
             raise UserError("The policy gave an action that is not a finite number. Its weights may have diverged.")
-        timing, count = self._timing, len(ids)
+        timing, count, spec = self._timing, len(ids), self._task.spec
+        felt = timing.execute if reflex or feel else 0
         played = Played(
-            actions=np.clip(chunks[:, : timing.execute], *self._task.action_limits),
+            actions=np.clip(chunks[:, : timing.execute, : self._action_size], *self._task.action_limits),
             rewards=np.zeros((count, timing.execute), np.float32),
             steps=np.zeros(count, np.int64),
             success=np.zeros(count, bool),
@@ -87,12 +94,19 @@ class Player:
             truncated=np.zeros(count, bool),
             best_score=np.zeros(count),
             diverged=np.zeros(count, bool),
+            states=np.zeros((count, felt, len(spec.state)), np.float32),
+            sim_states=np.zeros((count, felt, len(spec.sim_state)), np.float32),
         )
+        self._queue.use(reflex)
         self._queue.submit(ids, chunks)
         rows = all_ids(count)
         for offset in range(timing.execute):
-            live = ids[rows]
-            step = self._task.step(live, self._queue.next_actions(live))
+            live, state = ids[rows], None
+            if felt:
+                frame = self._task.observe(live, images=False)
+                played.states[rows, offset] = state = frame.state[:, -1]
+                played.sim_states[rows, offset] = frame.sim_state
+            step = self._task.step(live, self._queue.next_actions(live, state=state))
             played.actions[rows, offset] = step.action
             played.rewards[rows, offset] = step.reward
             played.steps[rows] += 1
@@ -126,7 +140,7 @@ def run_episodes(task: Task, policy: Policy, seeds: Ints, watcher: Watcher | Non
             running[free], steps[free], best_score[free] = True, 0, 0
             player.start(free, seed[free])
         ids = np.flatnonzero(running)
-        played = player.play(ids, policy.sample(player.observation(ids))[:, 0])
+        played = player.play(ids, *plan_of(policy, player.observation(ids)))
         steps[ids] += played.steps
         best_score[ids] = np.maximum(best_score[ids], played.best_score)
         for row in np.flatnonzero(played.ended):

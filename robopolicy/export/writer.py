@@ -20,6 +20,7 @@ from robopolicy.export.graphs import trace
 from robopolicy.export.tuning import Choice, Tuner, runners
 from robopolicy.files import write_json
 from robopolicy.policy.stages import TorchPolicy
+from robopolicy.reflex import reflex_of
 from robopolicy.seeds import sampler_noise
 from robopolicy.words import Words
 
@@ -108,6 +109,8 @@ def write_bundle(
     reference["actions"] = actions_for(runners(choices), reference)
     if isinstance(policy.words, Words):
         policy.words.write(folder)
+    if reflex := reflex_of(policy):
+        (folder / bundle.REFLEX).write_bytes(safetensors.numpy.save(reflex.arrays()))
     (folder / bundle.REFERENCE).write_bytes(safetensors.numpy.save(reference))
     manifest = Manifest(
         format_version=bundle.VERSION,

@@ -13,6 +13,7 @@ from robopolicy.contracts import Observation, all_ids
 from robopolicy.errors import look_up
 from robopolicy.executor import ActionQueue, History
 from robopolicy.lerobot_policy.configuration_robopolicy import RobopolicyConfig, loaded
+from robopolicy.reflex import plan_of
 
 
 class RobopolicyPolicy(PreTrainedPolicy):  # type: ignore[misc]
@@ -44,8 +45,10 @@ class RobopolicyPolicy(PreTrainedPolicy):  # type: ignore[misc]
         history.record(ids, frame)
         if queue.step[0] % actor.timing.execute == 0:
             seen = replace(history.observation(ids, queue.step.astype(np.int64)), instruction=frame.instruction)
-            queue.submit(ids, actor.sample(seen)[:, 0])
-        return torch.from_numpy(queue.next_actions(ids))
+            chunks, reflex = plan_of(actor, seen)
+            queue.use(reflex)
+            queue.submit(ids, chunks)
+        return torch.from_numpy(queue.next_actions(ids, state=frame.state[:, -1]))
 
     def predict_action_chunk(self, batch: dict[str, Any], **_: object) -> Tensor:
         return torch.from_numpy(self._actor[0].sample(self._frame(batch))[:, 0])

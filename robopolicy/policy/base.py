@@ -55,13 +55,18 @@ class SteerablePolicy(TorchPolicy):
             Stage("actions", lambda given: {"actions": self.normalizer.to_robot(given["chunks"], given["state"])}),
         ]
 
-    def perceive(self, observation: Observation) -> Tensors:
-        """The observation's `state`, `features` and context, on this policy's device."""
-        return run_stages(self._encoding_stages(), self.inputs(observation.prepared_for(self.spec, self.timing)))
+    def perceive(self, observation: Observation, word_count: int | None = None) -> Tensors:
+        """The observation's `inputs`, `features` and context, on this policy's device."""
+        inputs = self.inputs(observation.prepared_for(self.spec, self.timing), word_count)
+        return run_stages(self._encoding_stages(), inputs)
 
     def noise(self, observation: Observation, n: int = 1) -> Tensor:
         """(B * n, *noise_shape), each observation's n draws together."""
         return self.tensor(sampler_noise(observation, n, self.noise_shape, self.temperature)).flatten(0, 1)
+
+    def fresh_noise(self, count: int) -> Tensor:
+        """For training: at full scale, and from torch's generator."""
+        return torch.randn(count, *self.noise_shape, device=self.device)
 
     def decode(self, encoded: Tensors, noise: Tensor) -> Tensor:
         return run_stages(self.decoding_stages(), encoded | {"noise": noise})["chunks"]
@@ -81,12 +86,16 @@ class SteerablePolicy(TorchPolicy):
         return [*self.looking_stages(), Stage("encoder", self.encode)]
 
 
+def decoder_inputs(encoded: Tensors) -> Tensors:
+    """Only the features and context."""
+    return {name: values for name, values in encoded.items() if name == "features" or name.startswith(CONTEXT)}
+
+
 def repeated(encoded: Tensors, count: int) -> Tensors:
     """Features and context, with each row `count` times in a row."""
     return {
         name: values[:, None].expand(-1, count, *values.shape[1:]).flatten(0, 1)
-        for name, values in encoded.items()
-        if name == "features" or name.startswith(CONTEXT)
+        for name, values in decoder_inputs(encoded).items()
     }
 
 
@@ -102,9 +111,9 @@ class Wrapper(SteerablePolicy):
         self.noise_shape, self.temperature = base.noise_shape, base.temperature
 
     @classmethod
-    def read(cls, base: SteerablePolicy, config: msgspec.Struct, folder: Path, **arguments: int) -> Self:
+    def read(cls, base: SteerablePolicy, config: msgspec.Struct, folder: Path) -> Self:
         """The wrapper of a run, still without its weights."""
-        return cls(base, config, **arguments)  # type: ignore[call-arg]
+        return cls(base, config)  # type: ignore[call-arg]
 
     @property
     def normalizer(self) -> Normalizer:  # type: ignore[override]
@@ -119,15 +128,17 @@ class Wrapper(SteerablePolicy):
         executed = chunks[..., : self.timing.execute, :].flatten(-2)
         return torch.cat([features[..., : self.feature_size], executed], dim=-1)
 
-    def stages(self) -> list[Stage]:
-        self.base.stages()  # which says so if it cannot be exported
-        return super().stages()
+    def require_exportable(self) -> None:
+        self.base.require_exportable()
 
     def looking_stages(self) -> list[Stage]:
         return self.base.looking_stages()
 
     def encode(self, tensors: Tensors) -> Tensors:
         return self.base.encode(tensors)
+
+    def decoding_stages(self) -> list[Stage]:
+        return self.base.decoding_stages()
 
     def write_files(self, folder: Path) -> None:
         self.base.write_files(folder)

@@ -17,6 +17,7 @@ from robopolicy.policy.encoders.encoder import Encoder
 from robopolicy.policy.encoders.published import Publisher
 from robopolicy.policy.heads import HEADS
 from robopolicy.policy.heads.bodies import make_body
+from robopolicy.policy.layers import Standardizer
 from robopolicy.policy.migration import rename_policy_tensors
 from robopolicy.policy.normalizer import Normalizer
 from robopolicy.policy.stages import Stage, Tensors
@@ -24,6 +25,7 @@ from robopolicy.spec import Spec
 from robopolicy.words import TOKENIZER, Words
 
 _VISION_NOISE_SHARE = 0.25
+_LEAST_SPREAD = 1e-3  # of the simulator's state
 
 
 class ClonedPolicy(SteerablePolicy):
@@ -42,7 +44,8 @@ class ClonedPolicy(SteerablePolicy):
         self.encoder = Encoder(spec, config, publisher)
         self.arguments, self.has_side_cnn = {"published": publisher.known}, config.side_cnn
         state_size = self.normalizer.state_size
-        self.feature_size = state_size + self.encoder.size
+        self.feature_size = state_size + self.encoder.size + len(spec.sim_state)
+        self.sim_state = Standardizer(len(spec.sim_state)) if spec.sim_state else None
         self.meaning = slice(state_size, state_size + self.encoder.meaning_size)
         language_model = self.encoder.give_up_language_model() if config.body == "language-model" else None
         body = partial(make_body, config, self.feature_size, language_model)
@@ -60,8 +63,10 @@ class ClonedPolicy(SteerablePolicy):
         if self.words:
             self.words.write(folder)
 
-    def fit(self, state: Tensor, chunks: Tensor) -> None:
+    def fit(self, state: Tensor, chunks: Tensor, sim_state: Tensor | None = None) -> None:
         """Take the scales of states (B, T, S) and of the chunks (B, H, A) that followed them."""
+        if self.sim_state and sim_state is not None:
+            self.sim_state.fit(sim_state, _LEAST_SPREAD)
         self.normalizer.fit(state, chunks)
         self.head.fit(self.normalizer.to_unit(chunks, state))
 
@@ -79,6 +84,7 @@ class ClonedPolicy(SteerablePolicy):
 
     def encode(self, tensors: Tensors, jitter: Jitter = lambda tokens: tokens) -> Tensors:
         features, context = self.encoder(tensors, jitter)
+        features += [self.sim_state(tensors["sim_state"])] if self.sim_state else []
         return {"features": torch.cat([self.normalizer.state_features(tensors["state"]), *features], dim=1), **context}
 
     def decoding_stages(self) -> list[Stage]:
@@ -89,9 +95,12 @@ class ClonedPolicy(SteerablePolicy):
         if self.encoder.pretrained_parts() and "looked" not in tensors:
             tensors = tensors | {"looked": self.encoder.look(tensors)}
         encoded = self.encode(tensors, draws.jitter(token_noise))
-        # More of the noise is on the state, so that the head cannot tell episodes apart by their joints.
-        noise = feature_noise * draws.once.normal(self.feature_size)
-        noise[:, self.normalizer.state_size :] *= _VISION_NOISE_SHARE
-        encoded["features"] = encoded["features"] + noise
+        encoded["features"] = blurred(encoded["features"], self.normalizer.state_size, feature_noise, draws)
         losses = self.head.loss(encoded, self.normalizer.to_unit(chunks, tensors["state"]), draws)
         return losses.view(-1, len(chunks)).mean(0)
+
+
+def blurred(features: Tensor, state_size: int, amount: float, draws: Draws) -> Tensor:
+    """More of the noise is on the state, so that a head cannot tell episodes apart by their joints."""
+    noise = amount * draws.once.normal(features.shape[1])
+    return features + torch.cat([noise[:, :state_size], _VISION_NOISE_SHARE * noise[:, state_size:]], dim=1)

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+from contextlib import AbstractContextManager
 from typing import Literal
 
 import torch
@@ -26,6 +27,11 @@ def return_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def same_random_numbers(device: torch.device) -> AbstractContextManager[object]:
+    """Whatever follows draws the numbers that were drawn inside."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

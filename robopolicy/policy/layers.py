@@ -1,9 +1,12 @@
 """Small networks that heads, wrappers and critics share."""
 
-from itertools import pairwise
+import math
+from itertools import batched, pairwise
 
 import torch
 from torch import Tensor, nn
+
+from robopolicy.policy.migration import stack_members
 
 
 def mlp(inputs: int, width: int, depth: int, outputs: int) -> nn.Sequential:
@@ -15,6 +18,34 @@ def mlp(inputs: int, width: int, depth: int, outputs: int) -> nn.Sequential:
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
     return nn.Sequential(*layers, last)
+
+
+def log_normal(errors: Tensor, spread: float) -> Tensor:
+    """The log-density of each value under a Gaussian about zero."""
+    return -(errors / spread).square() / 2 - math.log(spread * math.sqrt(2 * math.pi))
+
+
+class Ensemble(nn.Module):
+    """Independent `mlp`s on the same inputs, with each layer of all of them in one batched product."""
+
+    def __init__(self, members: int, inputs: int, width: int, depth: int, outputs: int) -> None:
+        super().__init__()
+        networks = [mlp(inputs, width, depth, outputs).parameters() for _ in range(members)]
+        self.members = members
+        self.stacked = nn.ParameterList(torch.stack(each).detach() for each in zip(*networks, strict=True))
+        self.register_load_state_dict_pre_hook(stack_members)  # type: ignore[no-untyped-call]
+
+    def forward(self, inputs: Tensor, members: Tensor | None = None, frozen: bool = False) -> Tensor:
+        """(..., inputs) to (members, ..., outputs), by all or some `members`. If `frozen`, only inputs get a gradient."""
+        tensors = [each.detach() if frozen else each for each in self.stacked]
+        tensors = tensors if members is None else [each[members] for each in tensors]
+        hidden = inputs.reshape(1, -1, inputs.shape[-1]).expand(len(tensors[0]), -1, -1)
+        for weight, bias, scale, shift in batched(tensors[:-2], 4):
+            hidden = torch.baddbmm(bias[:, None], hidden, weight.mT)
+            hidden = nn.functional.layer_norm(hidden, hidden.shape[2:])
+            hidden = torch.addcmul(shift[:, None].to(hidden), hidden, scale[:, None].to(hidden)).relu_()
+        outputs = torch.baddbmm(tensors[-1][:, None], hidden, tensors[-2].mT).float()
+        return outputs.view(len(outputs), *inputs.shape[:-1], -1)
 
 
 class Film(nn.Module):

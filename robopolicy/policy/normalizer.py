@@ -20,8 +20,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, spec: Spec, timing: Timing, angles: tuple[int, ...]) -> None:
         super().__init__()
-        self._spec = spec
-        self._angles = list(angles)
+        self._spec, self.angles = spec, list(angles)
         self._plain = [index for index in range(len(spec.state)) if index not in angles]
         self.state_size = timing.history * (len(spec.state) + len(angles))
         self.state = Standardizer(self.state_size)
@@ -44,7 +43,7 @@ class Normalizer(nn.Module):
         offsets = chunks - self._anchor(state)
         self.chunk.fit(offsets, _LEAST_CHANGE * (_LEAST_SPREAD.get(self._spec.units or "") or _typical(offsets.std(0))))
 
-        frame_floor = now.new_tensor([floor] * len(self._plain) + [_LEAST_SPREAD["radians"]] * 2 * len(self._angles))
+        frame_floor = now.new_tensor([floor] * len(self._plain) + [_LEAST_SPREAD["radians"]] * 2 * len(self.angles))
         floors = torch.cat([frame_floor, (_LEAST_CHANGE * frame_floor).repeat(state.shape[1] - 1)])
         self.state.fit(self._motion(state), floors)
 
@@ -52,13 +51,20 @@ class Normalizer(nn.Module):
         """(B, T, S) in robot units to (B, state_size)."""
         return self.state(self._motion(state))  # type: ignore[no-any-return]
 
+    def state_spread(self) -> Tensor:
+        """(S,), in robot units. That of an angle which wraps around is taken to be a radian."""
+        spread = self.state.scale.new_ones(len(self.follows))
+        spread[self._plain] = self.state.scale[: len(self._plain)]
+        return spread
+
     def to_unit(self, chunks: Tensor, state: Tensor) -> Tensor:
         """The first K <= H steps of chunks, (B, K, A) in robot units, as the networks see them."""
         steps = chunks.shape[1]
         return (chunks - self._anchor(state) - self.chunk.mean[:steps]) / self.chunk.scale[:steps]
 
     def to_robot(self, chunks: Tensor, state: Tensor) -> Tensor:
-        return chunks * self.chunk.scale + self.chunk.mean + self._anchor(state)
+        steps = chunks.shape[1]
+        return chunks * self.chunk.scale[:steps] + self.chunk.mean[:steps] + self._anchor(state)
 
     def targets(self, chunks: Tensor, features: Tensor) -> Tensor:
         """Where normalised chunks (B, M, K, A) lead, on the scale of the state in `features` (B, F).
@@ -77,8 +83,8 @@ class Normalizer(nn.Module):
 
     def _motion(self, state: Tensor) -> Tensor:
         """The newest frame, then how it differs from each older one. Angles become their sine and cosine."""
-        if self._angles:
-            angles = state[..., self._angles]
+        if self.angles:
+            angles = state[..., self.angles]
             state = torch.cat([state[..., self._plain], angles.sin(), angles.cos()], dim=-1)
         if state.shape[1] == 1:
             return state[:, 0]

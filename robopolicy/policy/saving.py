@@ -12,23 +12,36 @@ from torch import Tensor
 from robopolicy.contracts import Observation
 from robopolicy.errors import UserError, look_up
 from robopolicy.files import atomic_path, read_versioned, write_json
+from robopolicy.policy.adapters.opaque import Opaque, OpaqueConfig
 from robopolicy.policy.adapters.steered import Steered, SteeredConfig
 from robopolicy.policy.base import SteerablePolicy, Wrapper
 from robopolicy.policy.cloned import ClonedPolicy
 from robopolicy.policy.compute import best_device
 from robopolicy.policy.config import ClonedConfig
-from robopolicy.policy.wrappers import BestOfN, BestOfNConfig, Residual, ResidualConfig
+from robopolicy.policy.wrappers.choosing import BestOfN, BestOfNConfig
+from robopolicy.policy.wrappers.ranked import Ranked, RankedConfig
+from robopolicy.policy.wrappers.reflexive import Reflexive, ReflexiveConfig
+from robopolicy.policy.wrappers.residual import Residual, ResidualConfig
+from robopolicy.policy.wrappers.sighted import Sighted, SightedConfig
+from robopolicy.policy.wrappers.steering import Steering, SteeringConfig
+from robopolicy.policy.wrappers.tuned import Tuned, TunedConfig
 from robopolicy.spec import Spec
 
 SAMPLE_COUNT = 256
-_VERSION = 2
+_VERSION = 3
 _APART = "stored_apart."  # in the names of weights that a policy writes and reads by itself
 _LARGE = 100_000  # values in a tensor
 _KINDS: dict[str, tuple[Any, type[msgspec.Struct]]] = {
     ClonedPolicy.kind: (ClonedPolicy, ClonedConfig),
     Steered.kind: (Steered, SteeredConfig),
+    Opaque.kind: (Opaque, OpaqueConfig),
+    Sighted.kind: (Sighted, SightedConfig),
     Residual.kind: (Residual, ResidualConfig),
     BestOfN.kind: (BestOfN, BestOfNConfig),
+    Ranked.kind: (Ranked, RankedConfig),
+    Reflexive.kind: (Reflexive, ReflexiveConfig),
+    Steering.kind: (Steering, SteeringConfig),
+    Tuned.kind: (Tuned, TunedConfig),
 }
 
 
@@ -40,22 +53,23 @@ class _Layer(msgspec.Struct):
 
 class _Description(msgspec.Struct):
     format_version: int
-    spec: Spec
+    spec: Spec  # of the base
     layers: list[_Layer]  # the base, then each wrapper around it
 
 
 def save_policy(policy: SteerablePolicy, seen: Observation, folder: Path) -> None:
     """`seen` are observations that the policy has met. A few are kept, so that export can calibrate with no data."""
+    (folder / "policy.json").unlink(missing_ok=True)  # of a run that was interrupted, and has now gone on
     seen = seen[:SAMPLE_COUNT].prepared_for(policy.spec, policy.timing)
     samples = {"state": seen.state, **{f"images.{camera}": pixels for camera, pixels in seen.images.items()}}
-    if policy.words and seen.instruction is not None:
+    if policy.spec.instructions is not None and seen.instruction is not None:
         samples["instructions"] = np.frombuffer(msgspec.json.encode(seen.instruction.tolist()), np.uint8)
     save_tensors({name: torch.tensor(values) for name, values in samples.items()}, folder / "samples.safetensors")
     weights = {name: _compact(values) for name, values in policy.state_dict().items() if _APART not in name}
     save_tensors(weights, folder / "policy.safetensors")
     policy.write_files(folder)
     # Written last: its presence marks a run as finished.
-    write_json(folder / "policy.json", _Description(_VERSION, policy.spec, _layers(policy)))
+    write_json(folder / "policy.json", _Description(_VERSION, _innermost(policy).spec, _layers(policy)))
 
 
 def load_policy(folder: Path) -> SteerablePolicy:
@@ -64,6 +78,8 @@ def load_policy(folder: Path) -> SteerablePolicy:
     built: Any = description.spec
     try:
         for layer in description.layers:
+            if (size := layer.arguments.pop("estimate_size", 0)) and built.spec.cameras:  # before version 3
+                built = Sighted(built, SightedConfig(size))
             build, config = look_up("kind of policy", layer.kind, _KINDS)
             built = build.read(built, msgspec.convert(layer.config, config), folder, **layer.arguments)
         built.load_state_dict(weights | {name: values for name, values in built.state_dict().items() if _APART in name})
@@ -98,6 +114,10 @@ def _compact(weights: Tensor) -> Tensor:
     if weights.numel() > _LARGE and weights.is_floating_point() and weights.bfloat16().to(weights).equal(weights):
         return weights.bfloat16()
     return weights
+
+
+def _innermost(policy: SteerablePolicy) -> SteerablePolicy:
+    return _innermost(policy.base) if isinstance(policy, Wrapper) else policy
 
 
 def _layers(policy: SteerablePolicy) -> list[_Layer]:

@@ -14,14 +14,12 @@ from robopolicy.policy.cloned import ClonedPolicy
 from robopolicy.policy.encoders.encoder import is_vision_language
 from robopolicy.policy.encoders.published import Publisher
 from robopolicy.progress import note
-from robopolicy.spec import Spec, filled_in
+from robopolicy.spec import EXAMPLES, Spec, filled_in
 from robopolicy.training.adaptation import adapt
 from robopolicy.training.recipe import TrainRecipe
 from robopolicy.training.trainee import Embodiment, Trainee
 from robopolicy.training.windows import Windows
 from robopolicy.words import Words
-
-_EXAMPLES = 3  # of the instructions, which a policy keeps
 
 type Group = Sequence[tuple[Frames, float | None]]
 """The datasets of one robot, each with its weight if the recipe has any."""
@@ -32,7 +30,7 @@ def assemble(
 ) -> Trainee:
     """On the CPU. It takes all of the weights and scales of `start`, and of `head` the inner layers of its head."""
     torch.manual_seed(seed)
-    sizes = recipe.history, recipe.horizon, recipe.stride, recipe.held_out
+    sizes = recipe.history, recipe.horizon, recipe.stride, recipe.held_out, recipe.sim_state
     windows = [Windows([frames for frames, _ in group], *sizes) for group in groups]
     if not all(each.sizes().all() for each in windows):
         raise UserError("--stride and --held-out leave nothing of a dataset to learn from.")
@@ -43,7 +41,7 @@ def assemble(
     words = _words(recipe, instructions, publisher, start)
 
     def spec_for(windows: Windows) -> Spec:
-        examples = tuple(dict.fromkeys(windows.instruction))[:_EXAMPLES] if words else None
+        examples = tuple(dict.fromkeys(windows.instruction))[:EXAMPLES] if words else None
         return msgspec.structs.replace(windows.spec, instructions=examples)
 
     first = ClonedPolicy(spec_for(windows[0]), recipe, publisher, words)

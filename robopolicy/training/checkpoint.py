@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robopolicy.policy.method import with_prefix
-from robopolicy.policy.stages import Tensors
+from robopolicy.policy.stages import Tensors, with_prefix
 
 
 def learned(model: nn.Module, policy: nn.Module) -> Tensors:

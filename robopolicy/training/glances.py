@@ -15,21 +15,21 @@ class Glances:
     episodes are played so. Checks and the final test run the policy as it is.
     """
 
-    def __init__(self, policy: SteerablePolicy, every: int) -> None:
+    def __init__(self, policy: SteerablePolicy, every: int, word_count: int | None = None) -> None:
         self._policy, self._steps = policy, every * policy.timing.execute
         self._kept: dict[int, tuple[int, torch.Tensor]] = {}  # by episode: the step of its last look, and the result
-        self._word_count = 0
+        self._word_count = word_count or 0
 
     def __call__(self, observation: Observation) -> Tensors:
         policy = self._policy
         assert observation.episode is not None and observation.step is not None
         prepared = observation.prepared_for(policy.spec, policy.timing)
-        if policy.words and (longest := policy.inputs(prepared)["words"].shape[1]) > self._word_count:
+        if (longest := policy.word_count(prepared.instruction)) > self._word_count:
             self._word_count, self._kept = longest, {}  # All that is kept must have one shape.
         tensors = policy.inputs(prepared, self._word_count)
         episodes, steps = observation.episode.tolist(), observation.step.tolist()
         ages = [step - self._kept.get(episode, (-np.inf,))[0] for episode, step in zip(episodes, steps, strict=True)]
-        if due := [row for row, age in enumerate(ages) if age >= self._steps]:
+        if due := [row for row, age in enumerate(ages) if not 0 <= age < self._steps]:
             looked = run_stages(policy.looking_stages(), {name: rows[due] for name, rows in tensors.items()})["looked"]
             self._kept |= {episodes[row]: (steps[row], result) for row, result in zip(due, looked, strict=True)}
         self._kept = {episode: self._kept[episode] for episode in episodes}

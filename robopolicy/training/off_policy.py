@@ -1,59 +1,60 @@
-"""The off-policy loop: while a round is played into replay, update on batches drawn from the rounds before."""
+"""The off-policy loop: first update on recorded data alone, and then on replay too while each round is played."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch import Tensor
 
-from robopolicy.bundle import graph_inputs
-from robopolicy.policy.compute import autocast
-from robopolicy.policy.method import Memo, Method, OffPolicy, Transitions
+from robopolicy.policy.stages import Tensors
+from robopolicy.rl.off_policy import OffPolicyMethod
+from robopolicy.rl.transitions import Transitions, joined
 from robopolicy.training.collector import Collector
-from robopolicy.training.replay import Replay
+from robopolicy.training.loop import Loop
+from robopolicy.training.replay import Experience
 
 _WARM_UP_BATCHES = 4  # of transitions, before the first update
+_OFFLINE_ROUND = 20  # updates
+_MOST_OFFLINE = 1 / 3  # of a budget of time, where there is a task
 
 
-class OffPolicyLoop:
-    def __init__(self, method: Method, settings: OffPolicy, saved: dict[str, Tensor]) -> None:
-        self._method, self._settings = method, settings
-        self._replay = Replay(settings.replay_size)
-        self._recent = Replay(settings.recent_size)  # Not saved: it refills within seconds of a resume.
-        # Small networks gain nothing from many threads, and the simulator needs the rest.
-        self._learner = ThreadPoolExecutor(1, initializer=_use_threads, initargs=(torch.get_num_threads() // 2 or 1,))
-        if saved:
-            self._replay.add({name: value.to(method.policy.device) for name, value in saved.items()})
+class OffPolicyLoop(Loop):
+    _method: OffPolicyMethod
 
-    def iterate(self, collector: Collector, progress: float) -> dict[str, float]:
-        if self._settings.recent_size:
-            images = graph_inputs(collector.observation(), None)
-            self._recent.add(collector.memo | {name: torch.as_tensor(values) for name, values in images.items()})
-        learning = self._learner.submit(self._learn, progress)
-        with self._autocast():
-            self._replay.add(collector.play_round(learning.result).flat())
-        return learning.result()
+    def __init__(self, method: OffPolicyMethod) -> None:
+        sizes = method.config.replay_size, method.config.n_step, method.needs_returns
+        super().__init__(method, Experience(*sizes))
+        self.replay, self._due = Experience(*sizes), 0
 
-    def state(self) -> dict[str, Tensor]:
-        return self._replay.contents()
+    def iterate(self, collector: Collector | None) -> Tensors:
+        method, config = self._method, self._method.config
+        left = config.offline_updates - int(method.updates)
+        if collector is None or (len(self.recorded) and left > 0 and method.progress < _MOST_OFFLINE):
+            self._due = min(left, _OFFLINE_ROUND) if left > 0 else _OFFLINE_ROUND
+            return self._in_autocast()
+        enough = len(self.replay) >= min(_WARM_UP_BATCHES * config.batch_size, self.replay.capacity)
+        self._due = enough * math.ceil(config.updates_per_chunk * config.num_envs)
+        transitions, results = self._play(collector)
+        self.replay.record(transitions)
+        return results
 
-    def _learn(self, progress: float) -> dict[str, float]:
-        method, settings = self._method, self._settings
-        with self._autocast():
-            metrics = method.study(self._recall, progress) if settings.recent_size else {}
-            if len(self._replay) >= min(_WARM_UP_BATCHES * settings.batch_size, settings.replay_size):
-                for _ in range(math.ceil(settings.updates_per_chunk * method.config.num_envs)):
-                    metrics |= method.update(Transitions.from_flat(self._replay.sample(settings.batch_size)), progress)
-        return metrics
+    def batch(self) -> Transitions:
+        """An exact share is recorded, however large replay has grown."""
+        config, device = self._method.config, self._method.policy.device
+        share = (config.data_share if len(self.replay) else 1) if len(self.recorded) else 0
+        count = round(share * config.batch_size)
+        sources = (self.recorded, count), (self.replay, config.batch_size - count)
+        parts = [source.sample(size) for source, size in sources if size]
+        recorded = torch.arange(config.batch_size, device=device) < count
+        return Transitions.from_flat((joined(parts) if parts[1:] else parts[0]) | {"recorded": recorded})
 
-    def _autocast(self) -> torch.autocast:
-        return autocast(self._method.policy.device, self._method.config.precision)
+    def state(self) -> Tensors:
+        return self.replay.contents()
 
-    def _recall(self, count: int) -> Memo:
-        return {name: values.to(self._method.policy.device) for name, values in self._recent.sample(count).items()}
+    def restore(self, state: Tensors) -> None:
+        if state:
+            self.replay.add({name: value.to(self._method.policy.device) for name, value in state.items()})
 
-
-def _use_threads(count: int) -> None:
-    """For the calling thread. Those that have used torch already keep their own count."""
-    torch.get_num_threads()  # Otherwise its first use would undo the next line.
-    torch.set_num_threads(count)
+    def _meanwhile(self) -> Tensors:
+        results = super()._meanwhile()
+        for _ in range(self._due):
+            results |= self._method.update(self.batch())
+        return results

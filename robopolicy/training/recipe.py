@@ -17,6 +17,7 @@ class TrainRecipe(ClonedConfig, frozen=True, kw_only=True):
         int, msgspec.Meta(ge=16, le=1024), doc("Images are stretched to a square of this many pixels a side.")
     ] = 64
     language: Annotated[bool | None, doc("Read the instruction; by default, if the data has more than one.")] = None
+    sim_state: Annotated[bool, doc("Also read the simulator's state, to be a teacher for `distill`.")] = False
     failures: Annotated[bool, doc("Where some episodes are marked as successes, clone the others too.")] = False
     weights: Annotated[tuple[Rate, ...], doc("How often each dataset is drawn from; by default, by its size.")] = ()
     embodiments: Annotated[bool, doc("Also learn from datasets of other robots or cameras than the first's.")] = False

@@ -1,147 +1,179 @@
-"""What surrounds an RL loop: the budget, choosing a checkpoint, resuming, and the verdict against the base."""
+"""What surrounds an RL loop: the budget, choosing a checkpoint, being interrupted, and resuming."""
 
+import shutil
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import msgspec
-import numpy as np
 import torch
-from torch import Tensor
 
-from robopolicy.contracts import Policy, Task, all_ids
-from robopolicy.evaluation.results import Comparison, Result, compare, measure
-from robopolicy.evaluation.rollouts import Player
-from robopolicy.policy.base import SteerablePolicy
-from robopolicy.policy.method import Method, with_prefix
+from robopolicy.contracts import Observation, Task
+from robopolicy.evaluation.results import measure
+from robopolicy.frames import Frames
+from robopolicy.policy.migration import upgrade_checkpoint
+from robopolicy.policy.saving import SAMPLE_COUNT
+from robopolicy.policy.stages import Tensors, with_prefix
 from robopolicy.progress import note, progress
+from robopolicy.rl.method import Method
+from robopolicy.rl.off_policy import OffPolicyMethod
+from robopolicy.rl.on_policy import OnPolicyMethod
 from robopolicy.seeds import Purpose, episode_seeds
 from robopolicy.training.checkpoint import learned, restore, snapshot
 from robopolicy.training.collector import Collector
+from robopolicy.training.loop import Loop
 from robopolicy.training.off_policy import OffPolicyLoop
+from robopolicy.training.on_policy import OnPolicyLoop
 from robopolicy.training.run import CHECKPOINT_SECONDS, Run
+from robopolicy.training.windows import Windows, evenly
 
-_CHECKS = 5  # evenly spaced through the budget
 _LOG_SECONDS = 2.0
-_SECOND_ROUND = 4  # times the episodes of the first
-_LEVEL_A_ROUND = 0.025  # so that the two rounds together keep the usual 0.05
 _TOO_RARE = 0.02  # a success rate under which a sparse reward teaches next to nothing
+_WORTH_COMPILING_MINUTES, _WORTH_COMPILING_UPDATES = 8.0, 50_000
 
 
-class Verdict(msgspec.Struct):
-    """The base against the chosen checkpoint, on starts used neither for training nor for choosing it."""
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """What a method learns from, for how long, and how its checkpoints are judged."""
 
-    base: Result
-    refined: Result
-    comparison: Comparison
-    improved: bool
-    env_steps: int
-    seconds: float
-
-
-def refine(
-    base: SteerablePolicy,
-    method: Method,
-    make_task: Callable[[int], Task],
-    run: Run,
-    *,
-    seed: int,
-    minutes: float | None,
-    check_episodes: int,
-    look_every: int,
-) -> Verdict:
-    """Train `method` for its config's steps, or else for `minutes`. The run ends with the base unless it was beaten."""
-    config, policy = method.config, method.policy
-    saved = restore(run.read_checkpoint(), method, method.optimizer)
-    counts = {name: value.item() for name, value in with_prefix(saved, "count.").items()}
-    so_far = int(counts.get("episodes", 0)), int(counts.get("env_steps", 0))
-    collector = Collector(make_task(config.num_envs), method, seed, *so_far, look_every)
-    loop = OffPolicyLoop(method, method.loop, with_prefix(saved, "data."))
-    check_task = make_task(min(check_episodes, config.num_envs))
-    checks, best_success = int(counts.get("checks", 0)), counts.get("best_success", -1.0)
-    best = with_prefix(saved, "best.")
-    started = time.monotonic() - counts.get("seconds", 0.0)
-
-    def spent() -> float:
-        share = (time.monotonic() - started) / (60 * minutes) if minutes else collector.env_steps / config.env_steps
-        return min(share, 1.0)
-
-    def log(metrics: dict[str, float]) -> None:
-        run.tracker.log(collector.env_steps, {"seconds": time.monotonic() - started, **metrics})
-
-    last_log = last_checkpoint = time.monotonic()
-    with progress("Refining", 1.0) as advance:
-        while checks <= _CHECKS:
-            if spent() >= checks / _CHECKS:
-                result = measure(check_task, policy, episode_seeds(Purpose.SELECT, seed, check_episodes))
-                log({"success": result.rate, "success_low": result.interval[0], "success_high": result.interval[1]})
-                if checks == 0 and result.rate < _TOO_RARE:
-                    note("Warning: this policy almost never succeeds, so RL has little to go on. Add demonstrations.")
-                if result.rate >= best_success:
-                    best_success = result.rate
-                    best = {name: value.clone() for name, value in learned(policy, policy).items()}
-                checks = max(checks, int(spent() * _CHECKS)) + 1 if checks else 1
-                continue
-            metrics = loop.iterate(collector, spent())
-            # Successes end sooner than failures, so the first episodes to finish say nothing about the rate.
-            if (
-                time.monotonic() - last_log > _LOG_SECONDS
-                and collector.env_steps > config.num_envs * check_task.max_steps
-                and collector.recent_successes
-            ):
-                exploring = fmean(collector.recent_successes)
-                log({"exploring_success": exploring, "diverged": collector.diverged, **metrics})
-                advance(spent(), f"{collector.env_steps:,} steps, best {best_success:.0%}, exploring {exploring:.0%}")
-                last_log = time.monotonic()
-            if time.monotonic() - last_checkpoint > CHECKPOINT_SECONDS:
-                counts = {
-                    "episodes": collector.episodes,
-                    "env_steps": collector.env_steps,
-                    "seconds": time.monotonic() - started,
-                    "checks": checks,
-                    "best_success": best_success,
-                }
-                loop_state = _loop_state(counts, best, loop.state())
-                run.write_checkpoint(snapshot(learned(method, policy), method.optimizer, loop_state))
-                last_checkpoint = time.monotonic()
-        advance(1.0, f"{collector.env_steps:,} steps, best {best_success:.0%}")
-
-    policy.load_state_dict(best, strict=False)
-    before, after, improved = contest(check_task, base, policy, seed, check_episodes)
-    run.finish(policy if improved else base, collector.observation())
-    return Verdict(before, after, compare(before, after), improved, collector.env_steps, time.monotonic() - started)
+    task: Task | None = None  # in which it practises
+    data: Sequence[Frames] = ()
+    check_task: Task | None = None
+    checks: int = 5  # evenly spaced through the budget, after one at its start
+    check_episodes: int = 256
+    minutes: float | None = None  # in place of the method's own budget of steps or updates
+    seed: int = 0
+    look_every: int = 1
+    advice: str = ""  # for a policy that almost never succeeds
+    stop: threading.Event = field(default_factory=threading.Event)
 
 
-def fit_to_rollouts(policy: SteerablePolicy, task: Task, seed: int) -> None:
-    """Fit the normalizer of a policy that has none to what it does in one episode of each environment."""
-    player, ids, states, chunks = Player(task, policy), all_ids(task.num_envs), [], []
-    player.start(ids, episode_seeds(Purpose.TRAIN, seed, len(ids)))
-    while len(ids):
-        seen = player.observation(ids)
-        states.append(seen.state)
-        chunks.append(policy.sample(seen)[:, 0])
-        ids = ids[~player.play(ids, chunks[-1]).ended]
-    policy.normalizer.fit(policy.tensor(np.concatenate(states)), policy.tensor(np.concatenate(chunks)))
+class Counts(msgspec.Struct):
+    episodes: int = 0
+    env_steps: int = 0
+    seconds: float = 0.0
+    checks: int = 0
+    best_success: float = -1.0
 
 
-def contest(task: Task, base: Policy, refined: Policy, seed: int, episodes: int) -> tuple[Result, Result, bool]:
-    """Both policies' results, and whether the refined one is better, on starts after the `episodes` that chose it.
+class Refinement:
+    """`learn` leaves the method's policy with the weights that did best in the checks, or else with its last."""
 
-    A lead too small to prove gets a second, larger round on new starts, lest a real gain be thrown away.
-    """
-    first = episodes
-    for count in (episodes, _SECOND_ROUND * episodes):
-        seeds = episode_seeds(Purpose.SELECT, seed, count, first)
-        before, after = measure(task, base, seeds, "base"), measure(task, refined, seeds, "refined")
-        if after.successes <= before.successes:
-            break
-        if compare(before, after).p_value < _LEVEL_A_ROUND:
-            return before, after, True
-        first += count
-    return before, after, False
+    def __init__(self, method: Method, course: Course, run: Run) -> None:
+        self._method, self._course, self._run = method, course, run
+        saved = restore(upgrade_checkpoint(run.read_checkpoint()), method, method.optimizer)
+        counts = {name: value.item() for name, value in with_prefix(saved, "count.").items()}
+        self.counts, self._best = msgspec.convert(counts, Counts, strict=False), with_prefix(saved, "best.")
+        self._loop = loop_for(method)
+        self._loop.restore(with_prefix(saved, "data."))
+        self._started = time.monotonic() - self.counts.seconds
+        if course.data:
+            self._loop.read(course.data)
+        so_far = self.counts.episodes, self.counts.env_steps, course.look_every
+        self._collector = Collector(course.task, method, course.seed, *so_far) if course.task else None
+        if method.config.compile or (method.config.compile is None and self._is_worth_compiling()):
+            method.compile_updates()
+
+    def learn(self) -> None:
+        course, counts, results = self._course, self.counts, {}
+        checks = course.checks if course.check_task else 0
+        last_log = last_checkpoint = time.monotonic()
+        with progress("Learning", 1.0) as advance:
+            while (spent := self._spent()) < 1 and not course.stop.is_set():
+                if checks and spent >= counts.checks / checks:
+                    self._check()
+                    counts.checks = max(counts.checks, int(self._spent() * checks)) + 1 if counts.checks else 1
+                self._method.progress.fill_(spent)
+                results |= self._loop.iterate(self._collector)
+                if time.monotonic() - last_log > _LOG_SECONDS:
+                    advance(spent, self._report(results))
+                    last_log = time.monotonic()
+                if time.monotonic() - last_checkpoint > CHECKPOINT_SECONDS:
+                    self._save()
+                    last_checkpoint = time.monotonic()
+            if course.stop.is_set():
+                self._save()
+            if checks:
+                self._check()
+            advance(self._spent(), self._report(results))
+        self._method.policy.load_state_dict(self._best, strict=False)
+
+    def seen(self) -> Observation:
+        """Some of what it learned from."""
+        if self._collector:
+            return self._collector.observation()
+        policy = self._method.policy
+        windows = Windows(self._course.data, policy.timing.history, 1, sim_state=bool(policy.spec.sim_state))
+        return windows.batch(evenly(windows.training, SAMPLE_COUNT)).seen
+
+    def _spent(self) -> float:
+        """The share of the budget. This brings the counts up to date."""
+        method, counts = self._method, self.counts
+        counts.seconds = time.monotonic() - self._started
+        if self._collector:
+            counts.episodes, counts.env_steps = self._collector.episodes, self._collector.env_steps
+        if self._course.minutes:
+            return min(counts.seconds / (60 * self._course.minutes), 1.0)
+        if self._collector:
+            return min(counts.env_steps / method.config.env_steps, 1.0)
+        return int(method.updates) / max(self._planned_updates(), 1)
+
+    def _planned_updates(self) -> float:
+        method = self._method
+        if not isinstance(method, OffPolicyMethod):
+            return 0
+        chunks = method.config.env_steps / method.policy.timing.execute if self._collector else 0
+        return method.config.offline_updates + method.config.updates_per_chunk * chunks
+
+    def _is_worth_compiling(self) -> bool:
+        minutes = self._course.minutes
+        long = minutes >= _WORTH_COMPILING_MINUTES if minutes else self._planned_updates() >= _WORTH_COMPILING_UPDATES
+        return long and self._method.policy.device.type == "cpu" and shutil.which("g++") is not None
+
+    def _check(self) -> None:
+        course, policy = self._course, self._method.policy
+        assert course.check_task is not None
+        result = measure(course.check_task, policy, episode_seeds(Purpose.SELECT, course.seed, course.check_episodes))
+        self._log({"success": result.rate, "success_low": result.interval[0], "success_high": result.interval[1]})
+        if not self.counts.checks and result.rate < _TOO_RARE and course.advice:
+            note(f"Warning: this policy almost never succeeds, {result}, so RL has little to go on. {course.advice}")
+        if result.rate >= self.counts.best_success:
+            self.counts.best_success = result.rate
+            self._best = {name: value.clone() for name, value in learned(policy, policy).items()}
+
+    def _report(self, results: Tensors) -> str:
+        """Log, and return a line of status."""
+        metrics, collector, counts = (
+            {name: float(value) for name, value in results.items()},
+            self._collector,
+            self.counts,
+        )
+        status = [f"{counts.env_steps:,} steps" if counts.env_steps else f"{int(self._method.updates):,} updates"]
+        status += [f"best {counts.best_success:.0%}"] * (counts.best_success >= 0)
+        # Successes end sooner than failures, so the first episodes to finish say nothing about the rate.
+        if collector and counts.episodes >= 2 * self._method.config.num_envs and collector.recent_successes:
+            metrics |= {"exploring_success": fmean(collector.recent_successes), "diverged": collector.diverged}
+            status.append(f"exploring {metrics['exploring_success']:.0%}")
+        self._log(metrics)
+        return ", ".join(status)
+
+    def _log(self, metrics: dict[str, float]) -> None:
+        self._spent()
+        step = self.counts.env_steps if self._collector else int(self._method.updates)
+        self._run.tracker.log(step, {"seconds": self.counts.seconds, **metrics})
+
+    def _save(self) -> None:
+        self._spent()
+        method, counts = self._method, msgspec.structs.asdict(self.counts)
+        state = {f"count.{name}": torch.tensor(value, dtype=torch.float64) for name, value in counts.items()}
+        state |= {f"best.{name}": value for name, value in self._best.items()}
+        state |= {f"data.{name}": value for name, value in self._loop.state().items()}
+        self._run.write_checkpoint(snapshot(learned(method, method.policy), method.optimizer, state))
 
 
-def _loop_state(counts: dict[str, float], best: dict[str, Tensor], data: dict[str, Tensor]) -> dict[str, Tensor]:
-    state = {f"count.{name}": torch.tensor(value, dtype=torch.float64) for name, value in counts.items()}
-    state |= {f"best.{name}": value for name, value in best.items()}
-    return state | {f"data.{name}": value for name, value in data.items()}
+def loop_for(method: Method) -> Loop:
+    if isinstance(method, OffPolicyMethod):
+        return OffPolicyLoop(method)
+    return OnPolicyLoop(method) if isinstance(method, OnPolicyMethod) else Loop(method)

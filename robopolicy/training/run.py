@@ -20,6 +20,7 @@ from robopolicy.policy.stages import Tensors
 from robopolicy.training.tracking import Tracker
 
 _VERSION = 1
+_CHECKPOINT = "checkpoint.safetensors"
 CHECKPOINT_SECONDS = 30.0
 
 
@@ -32,7 +33,7 @@ class _Request(msgspec.Struct):
 class Run:
     def __init__(self, folder: Path, tracker: Tracker) -> None:
         self.folder, self.tracker = folder, tracker
-        self._checkpoint = folder / "checkpoint.safetensors"
+        self._checkpoint = folder / _CHECKPOINT
 
     def write_checkpoint(self, tensors: Tensors) -> None:
         save_tensors(tensors | {"log_bytes": torch.tensor(self.tracker.size())}, self._checkpoint)
@@ -43,14 +44,17 @@ class Run:
         self.tracker.rewind(int(tensors.get("log_bytes", 0)))
         return tensors
 
-    def finish(self, policy: SteerablePolicy, seen: Observation) -> None:
+    def finish(self, policy: SteerablePolicy, seen: Observation, resumable: bool = False) -> None:
         save_policy(policy, seen, self.folder)
-        self._checkpoint.unlink(missing_ok=True)
+        if not resumable:
+            self._checkpoint.unlink(missing_ok=True)
 
 
 def require_startable(folder: Path, resume: bool) -> None:
     """Refuse, before any slow work, a folder in which `open_run` could not start."""
-    unfinished = (folder / "run.json").is_file() and not (folder / "policy.json").exists()
+    unfinished = (folder / "run.json").is_file() and (
+        (folder / _CHECKPOINT).exists() or not (folder / "policy.json").exists()
+    )
     if not unfinished:
         require_unused(folder)
     elif not resume:

@@ -4,14 +4,13 @@ import copy
 import math
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from robopolicy.errors import UserError
-from robopolicy.policy.compute import autocast
+from robopolicy.policy.compute import autocast, same_random_numbers
 from robopolicy.policy.saving import SAMPLE_COUNT
 from robopolicy.progress import progress
 from robopolicy.training.adaptation import merge_lora, recompute_layers, repeated_layers
@@ -126,7 +125,7 @@ def _backward(
 
     losses = []
     for part in parts[:-1]:
-        with _same_random_numbers(processes.device), without_averaging(model):
+        with same_random_numbers(processes.device), without_averaging(model):
             losses.append(run(part))
     return sum(losses, run(parts[-1]))
 
@@ -137,7 +136,7 @@ def _held_out_loss(trainee: Trainee, recipe: TrainRecipe, processes: Processes) 
     rows = evenly(trainee.embodiments[0].windows.held_out, _HELD_OUT_ROWS)
     size = max(1, recipe.batch_size // (processes.count * recipe.accumulation))
     trainee.eval()
-    with _same_random_numbers(processes.device), autocast(processes.device, recipe.precision):
+    with same_random_numbers(processes.device), autocast(processes.device, recipe.precision):
         torch.manual_seed(0)
         total = sum(float(trainee([0], slice(None), rows[first : first + size])) for first in range(0, len(rows), size))
     trainee.train()
@@ -147,11 +146,6 @@ def _held_out_loss(trainee: Trainee, recipe: TrainRecipe, processes: Processes) 
 @torch.no_grad()
 def _move(tensors: Sequence[Tensor], targets: Sequence[Tensor], share: float) -> None:
     torch._foreach_lerp_([*tensors], [*targets], share)
-
-
-def _same_random_numbers(device: torch.device) -> AbstractContextManager[object]:
-    """Whatever follows draws the numbers that were drawn inside."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def _schedule(progress: float) -> float:

@@ -18,7 +18,6 @@ from robopolicy.training.augmentation import recoloured, shifted
 from robopolicy.training.looks import Looks, keep_looks
 from robopolicy.training.recipe import TrainRecipe
 from robopolicy.training.windows import Windows, evenly
-from robopolicy.words import ABSENT
 
 _FITTING_FRAMES, _FITTING_BATCH = 128, 8
 
@@ -41,8 +40,7 @@ class Trainee(nn.Module):
         self.embodiments, self._recipe = embodiments, recipe
         self.policies = nn.ModuleList(each.policy for each in embodiments)
         for each in embodiments:
-            if words := each.policy.words:
-                each.word_count = int((words(set(each.windows.instruction)) != ABSENT).sum(1).max())
+            each.word_count = each.policy.word_count(each.windows.instruction) or None
         self.register_load_state_dict_pre_hook(rename_trainee_tensors)  # type: ignore[no-untyped-call]
 
     def look_ahead(self) -> None:

@@ -27,10 +27,17 @@ class Windows:
     """
 
     def __init__(
-        self, datasets: Sequence[Frames], history: int, horizon: int, stride: int = 1, held_out: float = 0.0
+        self,
+        datasets: Sequence[Frames],
+        history: int,
+        horizon: int,
+        stride: int = 1,
+        held_out: float = 0.0,
+        sim_state: bool = False,
     ) -> None:
         """The datasets' specs must match. The `held_out` share of each one's episodes is spread evenly through it."""
-        self.spec = msgspec.structs.replace(datasets[0].spec, sim_state=())
+        self.spec = datasets[0].spec if sim_state else msgspec.structs.replace(datasets[0].spec, sim_state=())
+        self._sim_state = np.concatenate([np.asarray(each.sim_state) for each in datasets]) if sim_state else None
         self.datasets = datasets
         self._past, self._future = np.arange(1 - history, 1), np.arange(horizon)
         self._state = np.concatenate([frames.state for frames in datasets])
@@ -60,10 +67,11 @@ class Windows:
             places = random.integers(len(self.training), size=size)
         return np.asarray(self.training[np.sort(places)])
 
-    def for_statistics(self) -> tuple[Floats, Floats]:
-        """States (B, T, S) and chunks (B, H, A) of all training rows, or of evenly spaced ones of very many."""
+    def for_statistics(self) -> list[Floats]:
+        """States (B, T, S), chunks (B, H, A) and any simulator's states, of up to 50,000 evenly spaced rows."""
         past, future = self.rows(evenly(self.training, _STATISTICS_ROWS))
-        return self._state[past], self._action[future]
+        known = [] if self._sim_state is None else [self._sim_state[past[:, -1]]]
+        return [self._state[past], self._action[future], *known]
 
     def batch(self, now: Ints, images: bool = True) -> Batch:
         """The windows that end at the rows `now`, which are in order."""
@@ -73,7 +81,8 @@ class Windows:
     def observe(self, past: Ints, images: bool = True) -> Observation:
         """`past` (B, T) are rows in dataset order."""
         frames = {camera: self._images(camera, past) for camera in self.spec.cameras if images}
-        return Observation(self._state[past], frames, instruction=self.instruction[past[:, -1]])
+        known = None if self._sim_state is None else self._sim_state[past[:, -1]]
+        return Observation(self._state[past], frames, known, instruction=self.instruction[past[:, -1]])
 
     def rows(self, now: Ints) -> tuple[Ints, Ints]:
         """Of each window's history (B, T), and of its chunk (B, H)."""

@@ -80,13 +80,13 @@ class ArmTask(ABC):
         reward = np.where(success, score, self._dense * _DENSE_SHARE * score)
         return Step(actions, reward, success, success, truncated, score, diverged)
 
-    def observe(self, ids: Ints) -> Observation:
+    def observe(self, ids: Ints, images: bool = True) -> Observation:
         world = self.world
         world.catch_up(ids)
-        images = {name: world.render(name, size, ids)[:, None] for name, size in self.spec.cameras.items()}
+        seen = {name: world.render(name, size, ids)[:, None] for name, size in self.spec.cameras.items() if images}
         sim_state = np.column_stack(list(self._all_facts(ids).values())).astype(np.float32)
         state = world.drives.read(ids).astype(np.float32)[:, None]
-        return Observation(state, images, sim_state, instruction=self.instructions(ids))
+        return Observation(state, seen, sim_state, instruction=self.instructions(ids))
 
     def render(self, ids: Ints) -> Pixels:
         return self.world.render(OVERVIEW, (240, 320), ids)

@@ -68,10 +68,10 @@ class PushT:
         truncated = ~success & (self._steps[ids] >= self.max_steps)
         return Step(actions, success.astype(np.float32), success, success, truncated, score, np.zeros_like(success))
 
-    def observe(self, ids: Ints) -> Observation:
-        images = {name: self._draw(ids, size)[:, None] for name, size in self.spec.cameras.items()}
+    def observe(self, ids: Ints, images: bool = True) -> Observation:
+        seen = {name: self._draw(ids, size)[:, None] for name, size in self.spec.cameras.items() if images}
         state = np.column_stack([self._pusher[ids], self._block[ids, :2], self._block[ids, 2] % (2 * np.pi)])
-        return Observation(state[:, None].astype(np.float32), images, self._velocity[ids].astype(np.float32))
+        return Observation(state[:, None].astype(np.float32), seen, self._velocity[ids].astype(np.float32))
 
     def render(self, ids: Ints) -> Pixels:
         return np.stack([resize(self._envs[env].render(), (256, 256)) for env in ids])

@@ -24,7 +24,7 @@ class Draws:
     """Each call gives fresh numbers (B, *shape), which depend only on the seeds and on the calls before it."""
 
     def __init__(self, seeds: Ints, amount: float) -> None:
-        self._seeds, self._amount, self._calls = seeds, amount, 0
+        self._seeds, self.amount, self._calls = seeds, amount, 0
 
     def between(self, low: float, high: float, *shape: int) -> Floats:
         self._calls += 1
@@ -33,28 +33,34 @@ class Draws:
 
     def change(self, low: float, high: float, *shape: int) -> Floats:
         """Scaled by the amount of randomisation."""
-        return self._amount * self.between(low, high, *shape)
+        return self.amount * self.between(low, high, *shape)
 
     def factor(self, low: float, high: float, *shape: int) -> Floats:
         return np.exp(self.change(math.log(low), math.log(high), *shape))
 
 
 class Randomizer:
-    def __init__(self, batch: Batch, drives: Drives, looks: Looks, things: Ints, amount: float, fps: int) -> None:
+    def __init__(
+        self, batch: Batch, drives: Drives, looks: Looks, things: Ints, physical: float, visual: float, fps: int
+    ) -> None:
         """`things` are the bodies of the task's own objects, whose colours carry meaning."""
-        self._batch, self._drives, self._looks, self._amount, self._fps = batch, drives, looks, amount, fps
+        self._batch, self._drives, self._looks, self._fps = batch, drives, looks, fps
+        self._physical, self._visual = physical, visual
         model = batch.model
         self._plain = plain_looks(model, 1)
         self._is_thing = np.isin(model.body_rootid, model.body_rootid[things])
-        self._distractors = [model.body(name).mocapid[0] for name in DISTRACTORS]
+        self._distractors = [model.body(name).mocapid[0] for name in DISTRACTORS if visual]
 
     def vary(self, ids: Ints, seeds: Ints, servos: Floats) -> None:
         """Call it after a reset. `servos` (3, A) are the factors on gain, damping and friction to vary about."""
-        draws = Draws(seeds, self._amount)
-        self._vary_servos(ids, draws, servos)
-        self._vary_bodies(ids, draws)
-        self._vary_cameras(ids, draws)
-        self._vary_looks(ids, draws)
+        draws = Draws(seeds, self._physical)
+        if self._physical:
+            self._vary_servos(ids, draws, servos)
+            self._vary_bodies(ids, draws)
+        if self._visual:
+            draws.amount = self._visual
+            self._vary_cameras(ids, draws)
+            self._vary_looks(ids, draws)
         self._batch.set_const(ids)
 
     def _vary_servos(self, ids: Ints, draws: Draws, servos: Floats) -> None:
@@ -92,7 +98,7 @@ class Randomizer:
         choices = draws.between(0.1, 1, len(paints) + 1, 12, 3)
         unlike = np.linalg.norm(choices[..., None, :] - colours[of_thing], axis=-1).min(axis=-1, initial=1) > _UNLIKE
         chosen = np.take_along_axis(choices, unlike.argmax(axis=2)[..., None, None], axis=2)[:, :, 0]
-        kept = draws.between(0, 1, len(paints) + 1, 1) > 0.7 * self._amount
+        kept = draws.between(0, 1, len(paints) + 1, 1) > 0.7 * self._visual
         kept[:, paint[model.geom(next(iter(DISTRACTORS))).id]] = False
         repainted = np.where(kept, np.vstack([paints, plain.sky]), chosen)
         tinted = colours + draws.change(-0.1, 0.1, len(paints), 3)[:, paint]

@@ -11,6 +11,7 @@ from robopolicy.errors import look_up
 from robopolicy.evaluation.recording import EpisodeRecorder, Recording
 from robopolicy.evaluation.rollouts import Player
 from robopolicy.local_page import Routes, local_page
+from robopolicy.reflex import plan_of
 from robopolicy_sims.operators import Keyboard, Leader
 
 _ONE = all_ids(1)
@@ -54,7 +55,7 @@ class Viewer:
         while not self.stop.is_set():
             if isinstance(self._policy, Keyboard) and time.monotonic() - self._heard_at > _KEYS_LAST:
                 self._policy.held = ""
-            played = self._player.play(_ONE, self._policy.sample(self._player.observation(_ONE))[:, 0])
+            played = self._player.play(_ONE, *plan_of(self._policy, self._player.observation(_ONE)))
             if played.ended[0] or self._given_up:
                 self.outcomes.append(bool(played.success[0]))
                 self.stop.wait(0.5)  # so that the ending can be seen

@@ -24,9 +24,14 @@ from robopolicy_sims.warp_physics import WarpPhysics
 _FASTEST = 1e4  # metres or radians a second; a simulation beyond it has diverged
 _TYPICAL_RADIUS = 0.0125  # metres; turns an object's spin into the speed of its faces
 
+_Variation = Annotated[float, msgspec.Meta(ge=0, le=2)]
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    randomize: Annotated[float, msgspec.Meta(ge=0, le=2), doc("How far episodes vary, from 0 to 2; 1 is usual.")] = 0.0
+    randomize: Annotated[_Variation, doc("How far episodes vary, from 0 to 2; 1 is usual.")] = 0.0
+    looks: Annotated[_Variation | None, doc("How far only colours, light, clutter and cameras vary; as randomize.")] = (
+        None
+    )
     twin: Annotated[str, doc("A file that `robopolicy twin` wrote.")] = ""
     reward: Annotated[Literal["sparse", "dense"], doc("sparse or dense.")] = "sparse"
     arm: Annotated[str, doc("An MJCF file, in place of our SO-101 of boxes.")] = ""
@@ -63,7 +68,8 @@ class World:
         jaws: Sequence[str] = (),
     ) -> None:
         self._twin, self._fps, self._settings = read_twin(settings.twin), fps, settings
-        scenes.furnish(scene, {**things, **(DISTRACTORS if settings.randomize else {})})
+        varied = settings.randomize, settings.randomize if settings.looks is None else settings.looks
+        scenes.furnish(scene, {**things, **(DISTRACTORS if varied[1] else {})})
         for name, pose in self._twin.cameras.items():
             camera = scene.camera(name) or scene.worldbody.add_camera(name=name)
             camera.pos, camera.quat, camera.fovy = pose.position, pose.quaternion, pose.fovy
@@ -93,8 +99,8 @@ class World:
         self.drives.offset[:] = self._servos[3]
         self.is_ideal = not (settings.randomize or settings.twin)
         self._randomizer = None
-        if settings.randomize:
-            self._randomizer = Randomizer(batch, self.drives, self._looks, self._bodies, settings.randomize, fps)
+        if any(varied):
+            self._randomizer = Randomizer(batch, self.drives, self._looks, self._bodies, *varied, fps)
         self._painter: Painter | None = None
 
     def reset(self, ids: Ints, seeds: Ints) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robopolicy.arrays import Floats, Ints
+from robopolicy.arrays import Floats
 from robopolicy.contracts import Observation, Timing
 from robopolicy.errors import UserError, import_extra
 from robopolicy.policy.base import CONTEXT, repeated
+from robopolicy.policy.compute import same_random_numbers
 from robopolicy.policy.stages import Stage, Tensors, TorchPolicy, camera_frames, run_stages
 from robopolicy.seeds import sampler_noise, step_keys
 from robopolicy.spec import Spec
-from robopolicy.words import ABSENT
+from robopolicy.words import as_bytes, from_bytes
 
 STATE, ACTION, IMAGES = "observation.state", "action", "observation.images"
 _CONSTANT = 1e-5  # a spread under which a joint never moved; LeRobot would turn one tick of it into millions
 _WITHOUT_LANGUAGE = ("act", "diffusion", "vqbet", "tdmpc", "gaussian_actor")
 _STEERABLE = ("smolvla", "pi0", "pi05", "eo1", "wall_oss_05")  # by noise (chunk_size, max_action_dim) alone
-_MOST_BYTES = 1024  # of an instruction
 _LARGEST_BATCH = 16  # a VLA takes over 100 MB for each observation
 
 
@@ -60,7 +60,7 @@ class Checkpoint(TorchPolicy):
         self.state_spread = spread.numpy()
         self._action_spread = self._statistics(self.post, ACTION, "ACTION", settings.action_feature.shape[0])[1].numpy()
         reads = settings.type not in _WITHOUT_LANGUAGE
-        self.words = _as_bytes if reads else None
+        self.words = as_bytes if reads else None
         self.spec = Spec(
             state=("",) * len(typical),
             action=("",) * settings.action_feature.shape[0],
@@ -85,13 +85,16 @@ class Checkpoint(TorchPolicy):
     def sample(self, observation: Observation, n: int = 1) -> Floats:
         tensors = self.inputs(observation.prepared_for(self.spec, self.timing))
         noise = self.tensor(sampler_noise(observation, n, self.noise_shape, self.temperature)).flatten(0, 1)
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+        with same_random_numbers(self.device):
             torch.manual_seed(int(step_keys(observation)[0]))  # for a sampler that takes no noise from outside
             encoded = repeated(run_stages(self.encoding_stages(), tensors), n)
             actions = run_stages(self.decoding_stages(), encoded | {"noise": noise})["actions"]
         return actions.unflatten(0, (-1, n)).cpu().numpy()  # type: ignore[no-any-return, no-untyped-call]
 
     def stages(self) -> list[Stage]:
+        return [*self.encoding_stages(), *self.decoding_stages()]
+
+    def require_exportable(self) -> None:
         raise UserError(
             f"Of LeRobot's policies, 'act' and 'diffusion' can be exported, and this is '{self.settings.type}'. "
             "`deploy` and `serve` take it as it is."
@@ -125,7 +128,7 @@ class Checkpoint(TorchPolicy):
 
     def _predict(self, inputs: Tensors) -> Tensor:
         policy, frames = self.policy, {STATE: self.steady(inputs["state"]), **self.lerobot_images(inputs)}
-        task = {"task": from_bytes(inputs["words"])} if "words" in inputs else {}
+        task = {"task": from_bytes(inputs["words"].cpu().numpy())} if "words" in inputs else {}
         policy.reset()
         with _blaming(f"The LeRobot policy in {self.folder} failed"), torch.autocast(self.device.type, enabled=False):
             for step in range(history := inputs["state"].shape[1]):
@@ -162,18 +165,6 @@ class Checkpoint(TorchPolicy):
         if self.settings.normalization_mapping.get(kind, "IDENTITY") == "IDENTITY":
             return torch.zeros(size), torch.ones(size)
         raise UserError(f"The checkpoint in {self.folder} has no statistics for '{key}', so it cannot be normalised.")
-
-
-def from_bytes(words: Tensor) -> list[str]:
-    return [bytes(row[row != ABSENT].tolist()).decode() for row in words.cpu()]
-
-
-def _as_bytes(instructions: Iterable[str]) -> Ints:
-    """LeRobot has its own tokenizer, so instructions travel to it as UTF-8."""
-    rows = [list(str(text).encode()) for text in instructions]
-    if not all(0 < len(row) <= _MOST_BYTES for row in rows):
-        raise UserError(f"An instruction is text of 1 to {_MOST_BYTES} bytes.")
-    return np.array([row + [ABSENT] * (_MOST_BYTES - len(row)) for row in rows], np.int64)
 
 
 def _load(folder: Path) -> tuple[Any, Any, Any, Any]:

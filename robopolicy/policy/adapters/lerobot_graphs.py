@@ -21,8 +21,8 @@ _ENCODED = f"{CONTEXT}encoded"
 
 
 class _Exportable(Checkpoint):
-    def stages(self) -> list[Stage]:
-        return [*self.encoding_stages(), *self.decoding_stages()]
+    def require_exportable(self) -> None:
+        pass
 
     def _unit_state(self, given: Tensors) -> Tensors:
         return {"unit_state": self.pre({STATE: self.steady(given["state"])})[STATE].to(self.device)}

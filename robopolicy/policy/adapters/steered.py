@@ -1,24 +1,20 @@
 """A LeRobot checkpoint as a base for refinement."""
 
-import re
 import shutil
-import zlib
 from pathlib import Path
 from typing import Self
 
 import msgspec
-import numpy as np
 import torch
 
 from robopolicy.files import atomic_path
-from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint, from_bytes
+from robopolicy.policy.adapters.lerobot_checkpoint import Checkpoint
 from robopolicy.policy.adapters.lerobot_graphs import Diffusion, load_checkpoint
 from robopolicy.policy.base import CONTEXT, SteerablePolicy
-from robopolicy.policy.encoders.readouts import MEANING_SIZE
 from robopolicy.policy.normalizer import Normalizer
 from robopolicy.policy.stages import Stage, Tensors
-from robopolicy.seeds import normal
 from robopolicy.spec import Spec
+from robopolicy.words import SKETCH_SIZE
 
 _FOLDER = "lerobot"  # inside a run, with a copy of the checkpoint
 _ANCHOR = f"{CONTEXT}anchor"
@@ -49,7 +45,7 @@ class Steered(SteerablePolicy):
         self.noise_shape, self.temperature = checkpoint.noise_shape, checkpoint.temperature
         self.normalizer = Normalizer(self.spec, self.timing, ()).to(checkpoint.device)
         self.stored_apart = checkpoint
-        self.meaning = slice(self.normalizer.state_size, self.normalizer.state_size + MEANING_SIZE * bool(self.words))
+        self.meaning = slice(self.normalizer.state_size, self.normalizer.state_size + SKETCH_SIZE * bool(self.words))
         self.feature_size = self.meaning.stop
 
     @classmethod
@@ -68,9 +64,8 @@ class Steered(SteerablePolicy):
                     (scratch / file).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(source / file, scratch / file)
 
-    def stages(self) -> list[Stage]:
-        self.stored_apart.stages()  # which says so if it cannot be exported
-        return super().stages()
+    def require_exportable(self) -> None:
+        self.stored_apart.require_exportable()
 
     def looking_stages(self) -> list[Stage]:
         return self.stored_apart.encoding_stages()
@@ -78,15 +73,9 @@ class Steered(SteerablePolicy):
     def encode(self, tensors: Tensors) -> Tensors:
         features = [self.normalizer.state_features(tensors["state"])]
         if self.words:
-            features.append(self.tensor(np.stack([_sketch(text) for text in from_bytes(tensors["words"])])))
+            features.append(tensors["sketch"])
         return {"features": torch.cat(features, dim=1), _ANCHOR: tensors["state"].clone()}
 
     def decoding_stages(self) -> list[Stage]:
         scale = Stage("scale", lambda given: {"chunks": self.normalizer.to_unit(given["actions"], given[_ANCHOR])})
         return [*self.stored_apart.decoding_stages(), scale]
-
-
-def _sketch(instruction: str) -> np.ndarray:
-    """The sum of a fixed random vector for each word."""
-    keys = np.array([zlib.crc32(word.encode()) for word in re.findall(r"\w+", instruction.lower())], np.int64)
-    return normal(keys, MEANING_SIZE).sum(0) / 3

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from robopolicy.policy.config import ClonedConfig
 from robopolicy.policy.draws import Draws
 from robopolicy.policy.heads.bodies import Body
+from robopolicy.policy.layers import log_normal
 from robopolicy.policy.stages import Stage, Tensors
 
 type MakeBody = Callable[[int, int, int], Body]
@@ -43,6 +45,53 @@ class Head(nn.Module, ABC):
         """By default one, which calls the head with what was encoded and the noise."""
         return [Stage("head", lambda given: {"chunks": self(given, given["noise"])}, large=self.body.large)]
 
+    @property
+    def has_likelihoods(self) -> bool:
+        """Whether it can `explore`."""
+        return False
+
+    def explore(self, encoded: Tensors, noise: Tensor, amount: float) -> tuple[Tensor, Tensor]:
+        """Chunks drawn with some `amount` of randomness, and the trace of the choices that led to each."""
+        raise NotImplementedError
+
+    def log_likelihoods(self, encoded: Tensors, trace: Tensor, amount: float) -> Tensor:
+        """(B, choices, values in each), of what bears on the executed steps."""
+        raise NotImplementedError
+
     def prepared_for(self, encoded: Tensors, draws: Draws) -> Tensors:
         """What the body prepares, with a row for each draw."""
         return {name: draws.tiled(values) for name, values in self.body.prepare(encoded).items()}
+
+
+class Denoiser(Head):
+    """Carries noise to a chunk in steps. With Gaussian noise after each, a step has a likelihood."""
+
+    guesses_the_chunk = True  # whether that is what its body gives, rather than the noise
+
+    @property
+    @abstractmethod
+    def step_count(self) -> int: ...
+
+    @abstractmethod
+    def step(self, prepared: Tensors, point: Tensor, number: int) -> Tensor: ...
+
+    def forward(self, encoded: Tensors, point: Tensor) -> Tensor:
+        prepared = self.body.prepare(encoded)
+        for number in range(self.step_count):
+            point = self.step(prepared, point, number)
+        return point
+
+    @property
+    def has_likelihoods(self) -> bool:
+        return True
+
+    def explore(self, encoded: Tensors, noise: Tensor, amount: float) -> tuple[Tensor, Tensor]:
+        prepared, chain = self.body.prepare(encoded), [noise]
+        for number in range(self.step_count):
+            chain.append(self.step(prepared, chain[-1], number) + amount * torch.randn_like(noise).clamp(-3, 3))
+        return chain[-1], torch.stack(chain, dim=1)
+
+    def log_likelihoods(self, encoded: Tensors, trace: Tensor, amount: float) -> Tensor:
+        prepared = self.body.prepare(encoded)
+        means = torch.stack([self.step(prepared, trace[:, number], number) for number in range(self.step_count)], 1)
+        return log_normal((trace[:, 1:] - means)[:, :, : self.config.execute].flatten(2), amount)

@@ -1,6 +1,7 @@
 """The networks inside heads: from features, slots (B, N, inputs) and a time (B, 1) to (B, N, outputs)."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,12 @@ class Body(nn.Module, ABC):
         self._feature_size = feature_size
         self.condition = nn.Sequential(nn.Linear(feature_size, width), nn.SiLU(), nn.Linear(width, width))
         self.register_buffer("frequencies", torch.pi / 2 * 2.0 ** torch.arange(_FREQUENCIES), persistent=False)
+
+    def widen(self, feature_size: int) -> None:
+        """Read more features, which at first change nothing."""
+        first: Any = self.condition[0]
+        first.weight = nn.Parameter(nn.functional.pad(first.weight, (0, feature_size - self._feature_size)))
+        first.in_features = self._feature_size = feature_size
 
     def prepare(self, encoded: Tensors) -> Tensors:
         """What is worked out once a chunk, however many steps the sampler takes."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from robopolicy.policy.draws import Draws
-from robopolicy.policy.heads.base import Head
+from robopolicy.policy.heads.base import Denoiser
 from robopolicy.policy.stages import Tensors
 
 _LEAST_REMAINING = 0.3  # caps the weight of times near 1, where the velocity's error would otherwise dominate
 
 
-class FlowHead(Head):
+class FlowHead(Denoiser):
     def loss(self, encoded: Tensors, chunks: Tensor, draws: Draws) -> Tensor:
         """The squared error in the velocity at x_t = (1 - t) noise + t chunk."""
         prepared, target = self.prepared_for(encoded, draws), draws.tiled(chunks)
@@ -22,10 +22,11 @@ class FlowHead(Head):
         guess: Tensor = self.body(prepared, torch.lerp(noise, target, time[..., None]), time)
         return ((guess - target).flatten(1) / (1 - time).clamp(min=_LEAST_REMAINING)).square().mean(1)
 
-    def forward(self, encoded: Tensors, point: Tensor) -> Tensor:
-        """Carry noise to a chunk in equal Euler steps."""
-        prepared, steps = self.body.prepare(encoded), self.config.flow_steps
-        for step in range(steps):
-            time = torch.full_like(point[:, 0, :1], step / steps)
-            point = point + (self.body(prepared, point, time) - point) / (steps - step)
-        return point
+    @property
+    def step_count(self) -> int:
+        return self.config.flow_steps
+
+    def step(self, prepared: Tensors, point: Tensor, number: int) -> Tensor:
+        """One of equal Euler steps."""
+        guess: Tensor = self.body(prepared, point, torch.full_like(point[:, 0, :1], number / self.step_count))
+        return point + (guess - point) / (self.step_count - number)

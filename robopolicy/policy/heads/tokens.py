@@ -4,6 +4,7 @@ Unlike OpenVLA it decodes a whole chunk, and its tokens have layers of their own
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from robopolicy.policy.draws import Draws
 from robopolicy.policy.heads.base import Head, MakeBody
 from robopolicy.policy.heads.bins import SLOT_SIZE, Bins, pick
 from robopolicy.policy.heads.bodies import TransformerBody
-from robopolicy.policy.stages import Stage, Tensors
+from robopolicy.policy.stages import Stage, Tensors, run_stages
 
 _MOST_TOKENS = 1000  # repeats that a bundle allows
 
@@ -35,16 +36,31 @@ class TokenHead(Head):
 
     def loss(self, encoded: Tensors, chunks: Tensor, draws: Draws) -> Tensor:
         tokens = self.bins.to_tokens(chunks)
-        slots = self._previous(tokens)
-        logits = self.body(self.body.prepare(encoded), slots, torch.zeros_like(slots[:, 0, :1]), causal=True)
-        return nn.functional.cross_entropy(logits.mT, tokens, reduction="none").mean(1)
+        return self._surprise(encoded, tokens, 1.0).mean(1)
 
-    def stages(self) -> list[Stage]:
+    @property
+    def has_likelihoods(self) -> bool:
+        return True
+
+    def explore(self, encoded: Tensors, noise: Tensor, amount: float) -> tuple[Tensor, Tensor]:
+        """`amount` is the temperature."""
+        drawn = run_stages(self.stages(amount), encoded | {"noise": torch.randn_like(noise)})
+        return drawn["chunks"], drawn["tokens"]
+
+    def log_likelihoods(self, encoded: Tensors, trace: Tensor, amount: float) -> Tensor:
+        return -self._surprise(encoded, trace, amount)[:, : self.config.execute * self.chunk_shape[1], None]
+
+    def stages(self, temperature: float = 1.0) -> list[Stage]:
         return [
             Stage("prefix", self._begin, large=self.body.large),
-            Stage("head", self._next_token, self._count, self.body.large),
+            Stage("head", partial(self._next_token, temperature), self._count, self.body.large),
             Stage("bins", lambda given: {"chunks": self.bins.to_chunks(given["tokens"])}),
         ]
+
+    def _surprise(self, encoded: Tensors, tokens: Tensor, temperature: float) -> Tensor:
+        slots = self._previous(tokens)
+        logits = self.body(self.body.prepare(encoded), slots, torch.zeros_like(slots[:, 0, :1]), causal=True)
+        return nn.functional.cross_entropy(logits.mT / temperature, tokens, reduction="none")
 
     def _previous(self, tokens: Tensor) -> Tensor:
         """Each slot shows the token before its own."""
@@ -54,9 +70,9 @@ class TokenHead(Head):
         prepared, tokens = self.body.prepare(given), torch.zeros_like(given["noise"], dtype=torch.int64)
         return prepared | self.body.remember_prefix(prepared) | {"tokens": tokens, "step": tokens.new_zeros(1)}
 
-    def _next_token(self, given: Tensors) -> Tensors:
+    def _next_token(self, temperature: float, given: Tensors) -> Tensors:
         tokens, step = given["tokens"], given["step"]
         logits, memory = self.body.next_slot(given, self._previous(tokens).index_select(1, step), step)
-        token, _ = pick(logits, given["noise"].index_select(1, step))
+        token, _ = pick(logits / temperature, given["noise"].index_select(1, step))
         here = torch.arange(self._count, device=step.device) == step
         return memory | {"tokens": torch.where(here, token, tokens), "step": step + 1}

@@ -65,12 +65,13 @@ class OutsideTask:
         reward = success.astype(np.float32)
         return Step(actions, reward, success, terminated, truncated, reward, diverged)
 
-    def observe(self, ids: Ints) -> Observation:
-        states, images = zip(*(self._frames[env] for env in ids.tolist()), strict=True)
+    def observe(self, ids: Ints, images: bool = True) -> Observation:
+        states, frames = zip(*(self._frames[env] for env in ids.tolist()), strict=True)
         state = np.nan_to_num(np.stack(states), posinf=0, neginf=0)
         seen = {
-            name: resize(np.stack([each[name] for each in images]), size)[:, None]
+            name: resize(np.stack([each[name] for each in frames]), size)[:, None]
             for name, size in self.spec.cameras.items()
+            if images
         }
         return Observation(state[:, None], seen, state)
 

@@ -1,0 +1,55 @@
+"""DPPO (arXiv 2409.00588): each noisy denoising step is a Gaussian action, to which PPO applies."""
+
+import math
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from robopolicy.errors import UserError
+from robopolicy.policy.base import SteerablePolicy
+from robopolicy.policy.heads.base import Denoiser
+from robopolicy.policy.stages import Tensors
+from robopolicy.recipes import Fraction, doc
+from robopolicy.rl.generating import Generating
+from robopolicy.rl.method import Learners
+from robopolicy.rl.on_policy import Ppo, PpoSettings, clipped
+from robopolicy.rl.settings import Exploration
+from robopolicy.rl.transitions import Memo
+
+_FIRST_CLIP = 0.1  # of `clip`, at the noisiest step
+
+
+class Config(PpoSettings, frozen=True, kw_only=True):
+    exploration: Exploration = 0.2
+    denoising_gamma: Annotated[Fraction, doc("Discount for each denoising step that follows.")] = 0.99
+
+
+class Dppo(Generating, Ppo):
+    defaults = {
+        "env_steps": 2_000_000,
+        "clip": 0.01,
+        "kl_limit": 1e-3,
+        "gae_lambda": 0.8,
+        "actor_rate": 1e-4,
+        "batch_size": 512,
+        "warm_up": 0.03,
+    }
+    config: Config
+
+    def build(self, base: SteerablePolicy) -> Learners:
+        self.use_head(base, self.config.exploration)
+        if not isinstance(self.policy.head, Denoiser):
+            raise UserError("dppo trains a 'flow' or 'diffusion' head. For 'tokens', use --method grpo.")
+        return [self.use_critic(self.scene_size)], [self.policy.head]
+
+    def pooled(self, log_likelihoods: Tensor) -> Tensor:
+        """A mean and not a sum, which is why the clip is so small."""
+        return log_likelihoods.clamp(-5, 2).mean(2)
+
+    def actor_losses(self, rows: Memo) -> Tensors:
+        config, change = self.config, self.log_likelihoods(rows) - rows["log_likelihoods"]
+        left = torch.arange(change.shape[1] - 1, -1, -1, device=change.device)
+        along = 1 - left / max(change.shape[1] - 1, 1)
+        clip = config.clip * (_FIRST_CLIP + (1 - _FIRST_CLIP) * (3 * along).expm1() / math.expm1(3))
+        return clipped(change, rows["advantage"][:, None] * config.denoising_gamma**left, clip, clip)

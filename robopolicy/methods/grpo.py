@@ -1,0 +1,62 @@
+"""GRPO as in SimpleVLA-RL (arXiv 2509.09674): an episode is judged against the others from the same start."""
+
+from typing import Annotated
+
+import msgspec
+import torch
+from torch import Tensor
+
+from robopolicy.policy.base import SteerablePolicy
+from robopolicy.policy.heads.base import Denoiser
+from robopolicy.policy.stages import Tensors
+from robopolicy.policy.wrappers.tuned import head_of
+from robopolicy.recipes import Rate, doc
+from robopolicy.rl.generating import Generating
+from robopolicy.rl.method import Learners
+from robopolicy.rl.on_policy import clipped
+from robopolicy.rl.settings import Exploration, OnPolicySettings
+from robopolicy.rl.transitions import Memo, Transitions
+
+_HIGHER = 1.4  # The ratio may rise this much further than it may fall.
+_TELLING = (0.1, 0.9)  # A group whose share of successes is outside this range is dropped.
+
+
+class Config(OnPolicySettings, frozen=True, kw_only=True):
+    group: Annotated[int, msgspec.Meta(ge=2, le=64), doc("Episodes from each start.")] = 8
+    exploration: Exploration = 0.2
+    token_temperature: Annotated[Rate, doc("The temperature at which a token head explores.")] = 1.6
+
+
+class Grpo(Generating):
+    defaults = {
+        "env_steps": 3_000_000,
+        "rounds": 32,
+        "actor_rate": 1e-4,
+        "batch_size": 512,
+        "warm_up": 0,
+        "patience": 1.5,
+    }
+    config: Config
+
+    def build(self, base: SteerablePolicy) -> Learners:
+        config, self.group = self.config, self.config.group
+        self.use_head(base, config.exploration if isinstance(head_of(base), Denoiser) else config.token_temperature)
+        return [], [self.policy.head]
+
+    def appraise(self, rounds: Transitions) -> Tensors:
+        """A row waits until every episode of its group has ended."""
+        groups, place = (rounds.episode // self.group).unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        ended, won = torch.zeros(2, len(groups), self.group, device=groups.device)
+        last = place[rounds.ended], rounds.episode[rounds.ended] % self.group
+        ended[last], won[last] = 1.0, (rounds.discount == 0)[rounds.ended] * (rounds.reward[rounds.ended] > 0).float()
+        return {"advantage": advantages(won)[place, rounds.episode % self.group], "ready": ended.all(1)[place].bool()}
+
+    def actor_losses(self, rows: Memo) -> Tensors:
+        change = self.log_likelihoods(rows) - rows["log_likelihoods"]
+        return clipped(change, rows["advantage"][:, None], self.config.clip, _HIGHER * self.config.clip)
+
+
+def advantages(rewards: Tensor) -> Tensor:
+    """Of (groups, episodes)."""
+    spread, mean = torch.std_mean(rewards, dim=1, keepdim=True, correction=0)
+    return (rewards - mean) / (spread + 1e-6) * (mean >= _TELLING[0]) * (mean <= _TELLING[1])

@@ -1,0 +1,61 @@
+"""Implicit Q-learning (arXiv 2110.06169). No action that the data lacks is ever valued."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from robopolicy.policy.base import SteerablePolicy
+from robopolicy.policy.layers import Ensemble
+from robopolicy.policy.stages import Tensors
+from robopolicy.recipes import Amount, doc
+from robopolicy.rl.correcting import Correcting, CorrectingSettings
+from robopolicy.rl.method import Learners
+from robopolicy.rl.off_policy import expectile_weights
+from robopolicy.rl.settings import Expectile, Exploration, FinalExploration
+from robopolicy.rl.transitions import Memo, Transitions
+
+_MOST_WEIGHT = 100.0
+
+
+class Config(CorrectingSettings, frozen=True, kw_only=True):
+    expectile: Expectile = 0.7
+    greed: Annotated[Amount, doc("IQL's beta: an action is imitated with weight exp(this x its advantage).")] = 60.0
+    exploration: Exploration = 0.25
+    final_exploration: FinalExploration = 0.12
+
+
+class Iql(Correcting):
+    defaults = {"offline_updates": 500, "data_share": 0.1, "actor_rate": 1e-3}
+    config: Config
+
+    def build(self, base: SteerablePolicy) -> Learners:
+        critics, actors = super().build(base)
+        self.state_value = Ensemble(1, self.scene_size, self.config.width, self.config.depth, 1)
+        return [*critics, self.state_value], actors
+
+    def explore(self, memo: Memo) -> Tensor:
+        correction, amount = self.correction(memo), self.between(self.config.exploration, self.config.final_exploration)
+        return correction + amount * torch.randn_like(correction)
+
+    def losses(self, batch: Transitions) -> Tensors:
+        config, memo, inputs = self.config, batch.memo, self.executing(batch.memo, batch.action)
+        standing = self._standing(memo)
+        with torch.no_grad():
+            worth, value = self.target_value(inputs, config.critics), self.value(standing)
+            next_value = self.value(self._standing(batch.next_memo))
+            weights = (config.greed * (worth - value)).exp().clamp(max=_MOST_WEIGHT)
+        # A Gaussian's log-likelihood, with each step's error in the same units.
+        scale = self.policy.normalizer.chunk.scale[: batch.action.shape[1]]
+        errors = (self.policy.actor.corrected(memo["features"], memo["chunks"]) - batch.action) * scale / scale[-1]
+        return self.backup(self.scores(inputs), batch, next_value) | {
+            "state_value_loss": (
+                expectile_weights(worth, value, config.expectile) * self.errors(standing, worth)
+            ).mean(),
+            "actor_loss": (weights * errors.square().mean((1, 2))).mean(),
+            "state_value": value.mean(),
+            "effective_share": weights.mean().square() / weights.square().mean(),
+        }
+
+    def _standing(self, memo: Memo) -> Tensor:
+        return self.state_value(self.scene(memo))[0, :, 0]  # type: ignore[no-any-return]

@@ -1,0 +1,90 @@
+"""Datasets as transitions: each is played back as a task, through the same collector as a simulator."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from robopolicy.arrays import Bools, Floats, Ints, Pixels
+from robopolicy.contracts import Observation, Step
+from robopolicy.frames import Frames
+from robopolicy.rl.method import Method
+from robopolicy.rl.transitions import Transitions, rows_of
+from robopolicy.training.collector import Collector
+
+_AT_ONCE = 128  # episodes
+_PIXELS_AT_ONCE = 20_000_000  # in their frames
+
+
+def successes(frames: Frames) -> Bools:
+    """For each row. Episodes with no recorded outcome are demonstrations, which succeed as they end."""
+    return np.isin(np.arange(len(frames.state)), frames.episode_ends - 1) if frames.success is None else frames.success
+
+
+class Recording:
+    """A task that does what was recorded, whatever it is told. An episode's seed is the row at which it begins.
+
+    It ends at its first success, with a reward of 1. Otherwise it times out a step early, since nothing was observed
+    after its last action.
+    """
+
+    instruction, max_steps = "", 0
+
+    def __init__(self, frames: Frames, offset: int) -> None:
+        """The first `offset` steps of each episode are skipped."""
+        self.spec, self._frames, self._success = frames.spec, frames, successes(frames)
+        self.action_limits: Floats = np.array([[-np.inf], [np.inf]], np.float32)
+        self._ends, firsts = frames.episode_ends, np.r_[0, frames.episode_ends[:-1]]
+        won = np.minimum.reduceat(np.where(self._success, np.arange(len(self._success)), len(self._success)), firsts)
+        self._finals = np.where(won < self._ends, won, self._ends - 2)
+        self.starts: Ints = (firsts + offset)[firsts + offset <= self._finals]
+        pixels = sum(rows * columns for rows, columns in frames.spec.cameras.values())
+        self.num_envs = min(len(self.starts), _AT_ONCE, max(1, _PIXELS_AT_ONCE // max(pixels, 1)))
+        self._row, self._episode = np.zeros((2, self.num_envs), np.int64)
+
+    def reset(self, ids: Ints, seeds: Ints) -> None:
+        self._row[ids], self._episode[ids] = seeds, np.searchsorted(self._ends, seeds, side="right")
+
+    def step(self, ids: Ints, actions: Floats) -> Step:
+        rows = self._row[ids]
+        success, self._row[ids] = self._success[rows], rows + 1
+        truncated, reward = ~success & (rows == self._finals[self._episode[ids]]), success.astype(np.float32)
+        return Step(self._frames.action[rows], reward, success, success, truncated, reward, np.zeros_like(success))
+
+    def observe(self, ids: Ints, images: bool = True) -> Observation:
+        frames, rows = self._frames, self._ahead(1)[ids, 0]
+        seen = {name: pixels[rows][:, None] for name, pixels in frames.images.items() if images}
+        known = np.zeros((len(ids), 0), np.float32) if frames.sim_state is None else frames.sim_state[rows]
+        said = None if frames.instruction is None else frames.instruction[rows]
+        return Observation(frames.state[rows][:, None], seen, known, instruction=said)
+
+    def render(self, ids: Ints) -> Pixels:
+        raise NotImplementedError
+
+    def upcoming(self, count: int) -> Floats:
+        """(num_envs, count, A). After an episode's end its last action repeats."""
+        return self._frames.action[self._ahead(count)]
+
+    def _ahead(self, count: int) -> Ints:
+        return np.minimum(self._row[:, None] + np.arange(count), self._ends[self._episode, None] - 1)
+
+
+class Replayer(Collector):
+    def __init__(self, recording: Recording, method: Method) -> None:
+        self._recording = recording
+        super().__init__(recording, method, seed=0)
+
+    def rounds(self) -> Iterator[Transitions]:
+        """Every episode once."""
+        count = len(self._recording.starts)
+        while self._numbers.min() < count:
+            transitions = self.play_round()
+            yield Transitions.from_flat(rows_of(transitions.flat(), transitions.episode < count))
+
+    def _due(self) -> tuple[Floats, None]:
+        return self._recording.upcoming(self._method.policy.timing.horizon), None
+
+    def _seeds(self, numbers: Ints) -> Ints:
+        return self._recording.starts[numbers % len(self._recording.starts)]
+
+    def _longest(self) -> float:
+        return np.inf
