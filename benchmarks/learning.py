@@ -20,10 +20,12 @@ from memory import MemoryWatch
 METAWORLD = ["pick-place-v3", "push-v3", "shelf-place-v3", "peg-insert-side-v3", "coffee-push-v3", "sweep-into-v3"]
 
 
-def run(*words: object) -> tuple[dict, float, int]:
-    """The command's result, its seconds and its peak memory in MB."""
+def run(*words: object, core: int | None = None) -> tuple[dict, float, int]:
+    """The command's result, its seconds and its peak memory in MB. It gets every core, or only `core`."""
     started = time.monotonic()
     command = [Path(sys.executable).with_name("robopolicy"), *map(str, words), "--json"]
+    if core is not None:
+        command = ["env", "OMP_NUM_THREADS=1", "taskset", "-c", str(core), *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         memory = MemoryWatch(process.pid)
         output = process.communicate()[0]

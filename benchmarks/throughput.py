@@ -178,31 +178,6 @@ def training_samples_lerobot() -> float:
     return rate(step)
 
 
-def rl_updates() -> float:
-    """The residual's, with 2x256 networks and batches of 256 from replay."""
-    import robopolicy
-    from robopolicy.methods.residual import Config, ResidualLearning
-    from robopolicy.policy.compute import autocast
-    from robopolicy.policy.method import Transitions
-    from robopolicy.training.collector import Collector
-    from robopolicy.training.replay import Replay
-
-    with tempfile.TemporaryDirectory() as run:
-        robopolicy.train("flow-state", data=[Path(os.environ["ROBOPOLICY_CACHE"], "data")], out=run, steps=10)
-        base, task = robopolicy.load(run), started_task(256, {})[0]
-    method, replay = ResidualLearning(base, Config(), len(task.spec.sim_state)), Replay(10_000)
-    replay.add(Collector(task, method, 0).play_round().flat())
-    with autocast(base.device, "auto"):
-        return rate(lambda: bool(method.update(Transitions.from_flat(replay.sample(256)), 0.5)))
-
-
-def rl_updates_sb3_sac() -> float:
-    from stable_baselines3 import SAC
-
-    learner = SAC("MlpPolicy", "Pendulum-v1", learning_starts=1000, device="cpu").learn(1000)
-    return rate(lambda: learner.train(10, 256) or 10)
-
-
 MEASURES = {
     function.__name__: function
     for function in (
@@ -216,8 +191,6 @@ MEASURES = {
         frames,
         training_samples,
         training_samples_lerobot,
-        rl_updates,
-        rl_updates_sb3_sac,
     )
 }
 
@@ -227,9 +200,7 @@ def python_for(name: str) -> list[str]:
 
     if name.endswith("nexus"):
         return [robopolicy.setup("nexus").python]
-    return (
-        ["uv", "run", "-q", "--no-sync", "--with", "stable-baselines3", "python"] if "sb3" in name else [sys.executable]
-    )
+    return [sys.executable]
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Recipes: settings that come from a YAML file, from flags or from Python, checked in one place."""
 
+import re
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
@@ -64,6 +65,8 @@ def decode[T: msgspec.Struct](schema: type[T], *layers: Mapping[str, object]) ->
     for typed_name, value in chain.from_iterable(layer.items() for layer in layers):
         name = _field_name(typed_name)
         kind = look_up("setting", name, types)
+        if isinstance(value, str) and get_args(kind)[0] is not str:
+            value = re.sub(r"(?<!\d)\.(?=\d)", "0.", value)  # msgspec reads 0.5, but not .5
         if isinstance(value, str | int) and get_origin(get_args(kind)[0]) is tuple:
             value = str(value).strip("[]").replace(",", " ").split()
         try:

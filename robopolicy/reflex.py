@@ -32,7 +32,7 @@ class Reflex:
         ends = np.cumsum([len(self.reach), len(self.reach), len(self.motion_scale)])
         action, foreseen, start, cues = np.split(planned, ends, axis=1)
         motion = ((state - start) / self.motion_scale).clip(-MOST_MOTION, MOST_MOTION)
-        hidden = np.concatenate([cues, motion], axis=1, dtype=np.float32)
+        hidden: Floats = np.concatenate([cues, motion], axis=1, dtype=np.float32)
         for weight, bias, scale, shift in batched(self.layers[:-2], 4):
             hidden = hidden @ weight.T + bias
             hidden -= hidden.mean(1, keepdims=True)

@@ -96,7 +96,7 @@ def sketch(instructions: Iterable[str]) -> Floats:
 @lru_cache(maxsize=10_000)
 def _sketch(instruction: str) -> Floats:
     keys = np.array([zlib.crc32(word.encode()) for word in re.findall(r"\w+", instruction.lower())], np.int64)
-    return normal(keys, SKETCH_SIZE).sum(0) / 3  # type: ignore[no-any-return]
+    return normal(keys, SKETCH_SIZE).sum(0) / 3
 
 
 def as_bytes(instructions: Iterable[str]) -> Ints:

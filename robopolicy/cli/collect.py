@@ -6,9 +6,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from robopolicy.arrays import Floats
 from robopolicy.cli.arguments import PathArgument, require_positive
 from robopolicy.cli.policies import load
-from robopolicy.contracts import Observation
+from robopolicy.contracts import Observation, Policy
 from robopolicy.errors import UserError
 from robopolicy.evaluation.recording import EpisodeRecorder, Recording
 from robopolicy.evaluation.rollouts import run_episodes
@@ -32,6 +33,14 @@ class Collected(msgspec.Struct):
         return f"Wrote {self.episodes} episodes ({self.successes} successful, {self.frames} frames) to {self.dataset}"
 
 
+class _Exploring:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self.spec, self.timing = policy, policy.spec, policy.timing
+
+    def sample(self, observation: Observation, n: int = 1) -> Floats:
+        return self._policy.sample(observation, n + 1)[:, 1:]
+
+
 def collect(
     task: str,
     /,
@@ -41,6 +50,7 @@ def collect(
     policy: PathArgument = "expert",
     image_size: int | None = None,
     no_cameras: bool = False,
+    explore: bool = False,
     seed: int = 0,
 ) -> Collected:
     """Record episodes of a task as a LeRobot v3 dataset.
@@ -54,11 +64,13 @@ def collect(
         policy: who acts: expert, a run or a bundle.
         image_size: pixels on each side of every camera's image; the task's own size by default.
         no_cameras: record no images, which is far faster where the policy needs none.
+        explore: execute a random sample and not the policy's most typical, so that a critic can compare them.
         seed: chooses the starts.
     """
     require_positive(episodes=episodes, image_size=image_size)
     require_unused(Path(out))
     actor, demonstrating = load(str(policy), task), str(policy) == "expert"
+    actor = _Exploring(actor) if explore else actor
     simulation = make_task(task, min(episodes, _BATCH), () if no_cameras else image_size)
     result = Collected(str(out), 0, 0, 0)
 

@@ -113,7 +113,8 @@ def distill(
         looks = float(isinstance(probe, ArmTask) and not one_step) if looks is None else looks
 
     def simulation(count: int, policy: Policy, varied: bool = False) -> Task:
-        return make_task(str(task), count, policy.spec.cameras, **({"looks": looks} if varied and looks else {}))
+        more: dict[str, Any] = {"looks": looks} if varied and looks else {}
+        return make_task(str(task), count, policy.spec.cameras, **more)
 
     torch.manual_seed(seed)
     if one_step:

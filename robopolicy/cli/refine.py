@@ -33,11 +33,12 @@ from robopolicy.seeds import require_seed
 from robopolicy.spec import EXAMPLES, Spec, filled_in, require_match
 from robopolicy.training import scales
 from robopolicy.training.refinement import Course, Refinement
-from robopolicy.training.run import open_run, require_startable
+from robopolicy.training.run import stated_settings, open_run, require_startable
 from robopolicy_datasets.dataset import open_dataset
 from robopolicy_sims import find_task, make_task
 
 _FITTING_EPISODES = 16
+_OFFLINE_UPDATES = 20_000  # where they are the whole budget
 _LOOK_EVERY = 16  # chunks
 _ADVICE = (
     "Clone more demonstrations, or add ',reward=dense' to an arm's task. Or `train --sim-state true`, refine that "
@@ -48,7 +49,7 @@ _ADVICE = (
 class Refined(msgspec.Struct):
     """The base against the chosen checkpoint, on starts used neither for training nor for choosing it.
 
-    Without a task nothing is tested, and the first four are None.
+    Without a task or without checks nothing is tested, and the first four are None.
     """
 
     base: Result | None
@@ -62,7 +63,7 @@ class Refined(msgspec.Struct):
 
     def __rich__(self) -> str:
         if not self.comparison:
-            return f"The refined policy is in {self.run}. With no --task it was not tested: compare it with its base."
+            return f"The refined policy is in {self.run}. It was not tested: compare it with its base."
         verdict = "The refined policy is in" if self.improved else "It did not beat the base, so the base is what is in"
         return (
             f"Base     {self.base}\nRefined  {self.refined}\n"
@@ -105,7 +106,7 @@ def refine(
         method: see `robopolicy list methods`; by default, the one that suits what is given.
         minutes: learn for this long, instead of for --env-steps or --offline-updates.
         critic: learn nothing, and re-rank this policy's samples with the critic of that run of vgps or hume.
-        checks: how often a checkpoint is tried in the task, to keep the best; 0 keeps the last.
+        checks: how often a checkpoint is tried in the task, to keep the best; 0 keeps the last, and tests nothing.
         check_episodes: episodes in each check of a checkpoint, and in the final test; 256, or 64 in an outside suite.
         look_every: in training, run the backbone of a policy with a side CNN once in this many chunks; 16.
         seed: sets the training starts, the first weights and the exploration.
@@ -138,10 +139,11 @@ def refine(
         raise UserError("Recorded episodes are rewarded for success alone, so --data does not go with reward=dense.")
     if frames and not online:
         require_a_success(frames)
-    suited = entry.refining if entry and online else {}
-    suited = {**({} if online else {"offline_updates": 20_000}), **suited, "instructions": _instructions(frames)}
+    suited: dict[str, object] = dict(entry.refining if entry and online else {"offline_updates": _OFFLINE_UPDATES})
+    suited["instructions"] = _instructions(frames)
+    earlier = _earlier_settings(Path(out), schema) if resume else {}
     suited = {key: value for key, value in suited.items() if key in schema.__struct_fields__}
-    config: Any = decode(schema, method_class.defaults, suited, settings)
+    config: Any = decode(schema, method_class.defaults, suited, earlier, settings)
 
     def simulation(num_envs: int) -> Task:
         return make_task(str(task), num_envs, source.spec.cameras)
@@ -176,8 +178,13 @@ def refine(
         "seed": seed,
         **msgspec.to_builtins(config),
     }
-    unstated = {"look_every": 1, "data": [], "checks": 5, **msgspec.to_builtins(decode(schema, method_class.defaults))}
-    check_task = simulation(min(check_episodes, entry.num_envs)) if entry else None
+    unstated = {
+        "look_every": 1,
+        "data": [],
+        "checks": 5,
+        **msgspec.to_builtins(decode(schema, method_class.defaults, earlier)),
+    }
+    check_task = simulation(min(check_episodes, entry.num_envs)) if entry and checks else None
     with interruptible() as stop, open_run(Path(out), request, resume, wandb, unstated) as run:
         result = Refined(None, None, None, None, 0, 0.0, str(out), name)
         if critic:
@@ -228,6 +235,15 @@ def _steerable(source: Policy, name: str, config: Any, task: str | None) -> Stee
         return Steered(source)
     address, told = name * is_remote(name), make_task(task, 1).instruction if task else ""
     return Opaque(source, OpaqueConfig(candidates=config.candidates, address=address, instruction=told))
+
+
+def _earlier_settings(out: Path, schema: type[msgspec.Struct]) -> dict[str, object]:
+    """A run that version 0.2 started goes on as it began, though the defaults have changed."""
+    stated = stated_settings(out)
+    if not stated or "magnify" in stated:
+        return {}
+    implied = {"magnify": False, "relative": False, "estimator": stated.get("method") == "residual"}
+    return {name: value for name, value in (stated | implied).items() if name in schema.__struct_fields__}
 
 
 def _instructions(data: Sequence[Frames]) -> tuple[str, ...]:

@@ -14,7 +14,14 @@ Config = ChoosingSettings
 
 
 class BestOfNLearning(ChoosingMethod):
-    defaults = {"env_steps": 800_000, "gamma": 0.985, "updates_per_chunk": 0.1, "estimator": False, "data_share": 0.1}
+    defaults = {
+        "foresight": 0.1,
+        "env_steps": 800_000,
+        "gamma": 0.985,
+        "updates_per_chunk": 0.1,
+        "patience": 2,
+        "data_share": 0.1,
+    }
     config: Config
 
     def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
@@ -26,6 +33,7 @@ class BestOfNLearning(ChoosingMethod):
 
     def next_value(self, memo: Memo) -> Tensor:
         # The critics choose and the targets judge, so that one network's errors are not also rewarded by it.
-        return self.target_value(
-            self.inputs(memo["features"], self.choose(memo["features"], memo["candidates"].float()))
-        )
+        return self.target_value(self.inputs(memo, self.choose(memo["features"], memo["candidates"].float())))
+
+    def usual(self, memo: Memo) -> Tensor:
+        return self.policy.usual(memo["candidates"].float())

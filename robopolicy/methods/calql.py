@@ -20,7 +20,14 @@ class Config(SoftSettings, frozen=True, kw_only=True):
 
 
 class CalQl(SoftCorrecting):
-    defaults = {"batch_size": 128, "offline_updates": 500, "actor_every": 2, "data_share": 0.25}
+    defaults = {
+        "patience": 2,
+        "batch_size": 128,
+        "offline_updates": 500,
+        "actor_every": 2,
+        "warm_up": 0.15,
+        "data_share": 0.25,
+    }
     needs_returns = True
     config: Config
 
@@ -31,12 +38,12 @@ class CalQl(SoftCorrecting):
             next_value = self.target_value(self.correcting(batch.next_memo, there), config.critics).amax(0)
             uniform = config.reach * (2 * torch.rand_like(here) - 1).clamp(-0.999, 0.999).atanh()
             tried = self.correcting(memo, torch.cat([uniform, here, there]))
-        scores = self.scores(torch.cat([self.executing(memo, batch.action)[None], tried]))
+        outputs = self.outputs(torch.cat([self.executing(memo, batch.action)[None], tried]))
         scale = _BOUNDED_SCALE if config.bounded else 1.0
-        data, uniforms, own = (scale * self.value(scores)).split([1, count, 2 * count], dim=1)  # type: ignore[no-untyped-call]
+        data, uniforms, own = (scale * self.value(outputs[..., 0])).split([1, count, 2 * count], dim=1)  # type: ignore[no-untyped-call]
         densities = torch.cat([here_density, there_density])
         gap = penalty(data[:, 0], uniforms, own, densities, scale * batch.returns, here.shape[2]) / scale
-        return self.backup(scores[:, 0], batch, next_value) | {"conservative_loss": config.conservatism * gap}
+        return self.backup(outputs[:, 0], batch, next_value) | {"conservative_loss": config.conservatism * gap}
 
 
 def penalty(data: Tensor, uniform: Tensor, own: Tensor, log_densities: Tensor, returns: Tensor, size: int) -> Tensor:

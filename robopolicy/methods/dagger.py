@@ -65,7 +65,7 @@ class Dagger(Method):
     def build(self, base: SteerablePolicy) -> Learners:
         assert isinstance(base, ClonedPolicy)
         self.policy = base
-        self.scene_head = mlp(base.feature_size, self.config.width, 1, self.sim_state_size)
+        self.scene_head = mlp(base.feature_size, self.config.width, 1, self.truth_size)
         return [self.scene_head], [base]
 
     @property
@@ -98,8 +98,8 @@ class Dagger(Method):
             seen = draw(config.batch_size)
             encoded = student.encode(seen)
             results = {"imitation_loss": student.head.loss(encoded, seen["taught"], draws).mean()}
-            if self.sim_state_size:
-                told, truth = self.scene_head(encoded["features"]).float(), self.standardize(seen["sim_state"])
+            if self.truth_size:
+                told, truth = self.scene_head(encoded["features"]).float(), self.truth(seen)
                 results["scene_loss"] = config.scene_weight * estimation_loss(told, truth)
             results = self.descend(results)
         return results

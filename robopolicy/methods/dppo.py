@@ -11,34 +11,38 @@ from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.heads.base import Denoiser
 from robopolicy.policy.stages import Tensors
 from robopolicy.recipes import Fraction, doc
-from robopolicy.rl.generating import Generating
+from robopolicy.rl.generating import FirstNoise, Generating, LastNoise
 from robopolicy.rl.method import Learners
 from robopolicy.rl.on_policy import Ppo, PpoSettings, clipped
-from robopolicy.rl.settings import Exploration
+from robopolicy.rl.settings import SmoothNoise
 from robopolicy.rl.transitions import Memo
 
 _FIRST_CLIP = 0.1  # of `clip`, at the noisiest step
 
 
 class Config(PpoSettings, frozen=True, kw_only=True):
-    exploration: Exploration = 0.2
+    first_noise: FirstNoise = 0.4
+    last_noise: LastNoise = 0.2
+    smooth_noise: SmoothNoise = True
     denoising_gamma: Annotated[Fraction, doc("Discount for each denoising step that follows.")] = 0.99
 
 
 class Dppo(Generating, Ppo):
     defaults = {
         "env_steps": 2_000_000,
-        "clip": 0.01,
-        "kl_limit": 1e-3,
+        "patience": 2,
+        "clip": 0.05,
+        "kl_limit": 5e-3,
         "gae_lambda": 0.8,
-        "actor_rate": 1e-4,
-        "batch_size": 512,
+        "actor_rate": 2e-4,
+        "batch_size": 256,
+        "rounds": 8,
         "warm_up": 0.03,
     }
     config: Config
 
     def build(self, base: SteerablePolicy) -> Learners:
-        self.use_head(base, self.config.exploration)
+        self.use_head(base, self.config.first_noise, self.config.last_noise, self.config.smooth_noise)
         if not isinstance(self.policy.head, Denoiser):
             raise UserError("dppo trains a 'flow' or 'diffusion' head. For 'tokens', use --method grpo.")
         return [self.use_critic(self.scene_size)], [self.policy.head]

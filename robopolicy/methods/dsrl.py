@@ -25,7 +25,7 @@ class Config(OffPolicySettings, frozen=True, kw_only=True):
 
 
 class Dsrl(OffPolicyMethod):
-    defaults = {"actor_every": 2}
+    defaults = {"patience": 2, "actor_every": 2}
     config: Config
     policy: Steering
 
@@ -43,7 +43,7 @@ class Dsrl(OffPolicyMethod):
     def losses(self, batch: Transitions) -> Tensors:
         with torch.no_grad():
             next_value = self.target_value(self._inputs(batch.next_memo, self._draw(batch.next_memo)[0]), least_of=2)
-        return self.backup(self.scores(self._inputs(batch.memo, batch.memo["choice"])), batch, next_value)
+        return self.backup(self.outputs(self._inputs(batch.memo, batch.memo["choice"])), batch, next_value)
 
     def actor_losses(self, batch: Transitions) -> Tensors:
         choice, log_density = self._draw(batch.memo)

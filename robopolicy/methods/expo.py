@@ -14,13 +14,15 @@ from robopolicy.rl.transitions import Memo, Transitions
 
 
 class Config(ImitatingSettings, frozen=True, kw_only=True):
-    reach: Reach = 0.3
+    reach: Reach = 0.5
     entropy: Entropy = 0.0
     temperature: Temperature = 0.01
 
 
 class Expo(ImitatingChooser):
     defaults = {
+        "patience": 2,
+        "foresight": 0.1,
         "env_steps": 400_000,
         "batch_size": 128,
         "candidates": 2,
@@ -39,14 +41,16 @@ class Expo(ImitatingChooser):
 
     def choose(self, features: Tensor, candidates: Tensor) -> Tensor:
         edits, _ = self._edit(features[:, None].expand(-1, candidates.shape[1], -1), candidates)
-        return self.policy.best(self.target, features, torch.cat([candidates, edits], dim=1))
+        return self.policy.best(
+            self.target, features, torch.cat([candidates, edits], dim=1), self.policy.usual(candidates)
+        )
 
     def next_value(self, memo: Memo) -> Tensor:
-        return self.target_value(self.inputs(memo["features"], self.next_chunks(memo)), least_of=2)
+        return self.target_value(self.next_inputs(memo), least_of=2)
 
     def actor_losses(self, batch: Transitions) -> Tensors:
         edits, log_density = self._edit(batch.memo["features"], batch.action)
-        scores = self.scores(self.inputs(batch.memo["features"], edits), frozen=True).mean(0)
+        scores = self.scores(self.inputs(batch.memo, edits), frozen=True).mean(0)
         return self.softness.losses(scores, log_density, self._editor.size)
 
     @property

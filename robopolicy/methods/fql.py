@@ -28,14 +28,15 @@ class Config(OffPolicySettings, frozen=True, kw_only=True):
 
 class Fql(OffPolicyMethod):
     defaults = {
+        "patience": 2,
         "env_steps": 400_000,
         "batch_size": 128,
-        "updates_per_chunk": 0.15,
+        "updates_per_chunk": 0.1,
         "actor_rate": 1e-3,
         "offline_updates": 500,
         "data_share": 0.25,
         "hindsight": True,
-        "warm_up": 0,
+        "warm_up": 0.2,
     }
     keeps_context = keeps_plans = needs_returns = True
     config: Config
@@ -43,29 +44,36 @@ class Fql(OffPolicyMethod):
 
     def build(self, base: SteerablePolicy) -> Learners:
         self.policy, self.teacher = Tuned(base, TunedConfig(one_step=True)), Tuned(base, TunedConfig())
-        critic = self.use_critic(self.scene_size + self.policy.joined_size - self.policy.feature_size)
+        critic = self.use_critic(self.scene_size + 2 * (self.policy.joined_size - self.policy.feature_size))
         return [critic], [self.policy.head, self.teacher.head]
 
     def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
-        chunks = self.policy.decode(encoded, self.policy.fresh_noise(len(observation)))
-        return self.policy.normalizer.to_robot(chunks, encoded["state"]), self.remember(observation, encoded)
+        policy, noise = self.policy, self.policy.fresh_noise(len(observation))
+        usual = policy.base.decode(encoded, torch.zeros_like(noise))[:, : policy.timing.execute]
+        chunks = policy.normalizer.to_robot(policy.decode(encoded, noise), encoded["state"])
+        return chunks, self.remember(observation, encoded) | {"usual": usual}
 
     def losses(self, batch: Transitions) -> Tensors:
         config = self.config
         with torch.no_grad():
             following = self.policy.decode(batch.next_memo, self.policy.fresh_noise(len(batch.reward)))
             next_value = self.target_value(self._inputs(batch.next_memo, following))
-        results = self.backup(self.scores(self._inputs(batch.memo, batch.action)), batch, next_value)
+        results = self.backup(self.outputs(self._inputs(batch.memo, batch.action)), batch, next_value)
         imitation = imitation_loss(self.teacher, batch, config.feature_noise, config.imitate_failures)
-        return results | {"imitation_loss": imitation}
+        return results | {"imitation_loss": imitation} | self.student_losses(batch)
 
-    def actor_losses(self, batch: Transitions) -> Tensors:
+    def student_losses(self, batch: Transitions) -> Tensors:
+        """It follows its teacher from the start, and the critic only after the warm-up."""
         noise = self.policy.fresh_noise(len(batch.reward))
         with torch.no_grad():
             taught = self.teacher.decode(batch.memo, noise)
         chunks = self.policy.decode(batch.memo, noise)
         distance, score = (chunks - taught).square().mean(), self.scores(self._inputs(batch.memo, chunks), frozen=True)
-        return {"actor_loss": self.config.closeness * distance - score.mean(), "distance": distance}
+        return {
+            "actor_loss": self.config.closeness * distance - (self.progress >= self.config.warm_up) * score.mean(),
+            "distance": distance,
+        }
 
     def _inputs(self, memo: Memo, chunks: Tensor) -> Tensor:
-        return torch.cat([self.scene(memo), chunks[:, : self.policy.timing.execute].flatten(1)], dim=1)
+        departure = self.policy.normalizer.departure(chunks[:, : self.policy.timing.execute], memo["usual"])
+        return torch.cat([self.scene(memo), memo["usual"].flatten(1), departure], dim=1)

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from robopolicy.policy.base import SteerablePolicy
-from robopolicy.policy.heads.base import Denoiser
 from robopolicy.policy.stages import Tensors
-from robopolicy.policy.wrappers.tuned import head_of
 from robopolicy.recipes import Rate, doc
-from robopolicy.rl.generating import Generating
+from robopolicy.rl.generating import FirstNoise, Generating, LastNoise
 from robopolicy.rl.method import Learners
 from robopolicy.rl.on_policy import clipped
-from robopolicy.rl.settings import Exploration, OnPolicySettings
+from robopolicy.rl.settings import OnPolicySettings, SmoothNoise
 from robopolicy.rl.transitions import Memo, Transitions
 
 _HIGHER = 1.4  # The ratio may rise this much further than it may fall.
@@ -23,16 +21,18 @@ _TELLING = (0.1, 0.9)  # A group whose share of successes is outside this range 
 
 class Config(OnPolicySettings, frozen=True, kw_only=True):
     group: Annotated[int, msgspec.Meta(ge=2, le=64), doc("Episodes from each start.")] = 8
-    exploration: Exploration = 0.2
+    first_noise: FirstNoise = 0.4
+    last_noise: LastNoise = 0.2
+    smooth_noise: SmoothNoise = True
     token_temperature: Annotated[Rate, doc("The temperature at which a token head explores.")] = 1.6
 
 
 class Grpo(Generating):
     defaults = {
         "env_steps": 3_000_000,
-        "rounds": 32,
-        "actor_rate": 1e-4,
-        "batch_size": 512,
+        "rounds": 16,
+        "actor_rate": 2e-4,
+        "batch_size": 256,
         "warm_up": 0,
         "patience": 1.5,
     }
@@ -40,7 +40,7 @@ class Grpo(Generating):
 
     def build(self, base: SteerablePolicy) -> Learners:
         config, self.group = self.config, self.config.group
-        self.use_head(base, config.exploration if isinstance(head_of(base), Denoiser) else config.token_temperature)
+        self.use_head(base, config.first_noise, config.last_noise, config.smooth_noise, config.token_temperature)
         return [], [self.policy.head]
 
     def appraise(self, rounds: Transitions) -> Tensors:

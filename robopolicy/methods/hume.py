@@ -23,9 +23,9 @@ class Hume(Ranking):
     """The fast network is shown one of the base's samples and the recorded states, and imitates the successes."""
 
     defaults = {
+        "foresight": 0.1,
         "estimator": False,
         "gamma": 0.985,
-        "offline_updates": 20_000,
         "candidates": 5,
         "warm_up": 0,
         "actor_every": 4,

@@ -26,7 +26,7 @@ class Config(CorrectingSettings, frozen=True, kw_only=True):
 
 
 class Iql(Correcting):
-    defaults = {"offline_updates": 500, "data_share": 0.1, "actor_rate": 1e-3}
+    defaults = {"patience": 2, "offline_updates": 500, "data_share": 0.1, "actor_rate": 1e-3}
     config: Config
 
     def build(self, base: SteerablePolicy) -> Learners:
@@ -46,9 +46,9 @@ class Iql(Correcting):
             next_value = self.value(self._standing(batch.next_memo))
             weights = (config.greed * (worth - value)).exp().clamp(max=_MOST_WEIGHT)
         # A Gaussian's log-likelihood, with each step's error in the same units.
-        scale = self.policy.normalizer.chunk.scale[: batch.action.shape[1]]
-        errors = (self.policy.actor.corrected(memo["features"], memo["chunks"]) - batch.action) * scale / scale[-1]
-        return self.backup(self.scores(inputs), batch, next_value) | {
+        mean = self.policy.actor.corrected(memo["features"], memo["chunks"])
+        errors = self.policy.normalizer.in_last_steps_units(mean - batch.action)
+        return self.backup(self.outputs(inputs), batch, next_value) | {
             "state_value_loss": (
                 expectile_weights(worth, value, config.expectile) * self.errors(standing, worth)
             ).mean(),

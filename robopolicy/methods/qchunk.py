@@ -10,6 +10,8 @@ Config = ImitatingSettings
 
 class QChunk(ImitatingChooser):
     defaults = {
+        "patience": 2,
+        "foresight": 0.1,
         "env_steps": 400_000,
         "batch_size": 128,
         "candidates": 4,
@@ -18,9 +20,8 @@ class QChunk(ImitatingChooser):
         "offline_updates": 500,
         "data_share": 0.25,
         "hindsight": True,
-        "warm_up": 0,
     }
     config: Config
 
     def next_value(self, memo: Memo) -> Tensor:
-        return self.target_value(self.inputs(memo["features"], self.next_chunks(memo)))
+        return self.target_value(self.next_inputs(memo))

@@ -8,23 +8,31 @@ from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.stages import Tensors
 from robopolicy.rl.method import Learners
 from robopolicy.rl.off_policy import OffPolicyMethod
-from robopolicy.rl.settings import Cloning, Exploration, Kl, OffPolicySettings, Reach
+from robopolicy.rl.settings import Cloning, Exploration, Kl, OffPolicySettings, Reach, SmoothNoise
 from robopolicy.rl.stepwise import Stepwise
 from robopolicy.rl.transitions import Memo, Transitions
 
-_SMOOTHING, _MOST_SMOOTHING = 0.1, 0.3  # noise on the next correction, in units of the reach
-_LARGEST = 3.0  # of a recorded action's distance from the base's, as the critic sees it
+_SMOOTHING, _MOST_SMOOTHING = 0.05, 0.15  # noise on the next correction, in units of the reach
+_MAGNIFICATION = 4.0
 
 
 class Config(OffPolicySettings, frozen=True, kw_only=True):
-    reach: Reach = 0.5
-    exploration: Exploration = 0.5
+    reach: Reach = 1.0
+    exploration: Exploration = 0.25
+    smooth_noise: SmoothNoise = True
     cloning: Cloning = 0.0
-    kl: Kl = 0.03
+    kl: Kl = 0.01
 
 
 class Resfit(Stepwise, OffPolicyMethod):
-    defaults = {"n_step": 5, "actor_every": 2, "replay_size": 1_000_000, "data_share": 0.1, "warm_up": 0.1}
+    defaults = {
+        "patience": 2,
+        "n_step": 5,
+        "actor_every": 2,
+        "replay_size": 1_000_000,
+        "data_share": 0.1,
+        "warm_up": 0.1,
+    }
     needs_returns = True
     config: Config
 
@@ -32,14 +40,17 @@ class Resfit(Stepwise, OffPolicyMethod):
         return [self.use_critic(self.use_reflex(base) + len(base.spec.action))], [self.policy.actor]
 
     def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
-        return self.act_with_noise(observation, encoded, self.config.exploration)
+        config, timing = self.config, self.policy.timing
+        ramp = torch.arange(1, timing.horizon + 1, device=self.policy.device)[:, None] / timing.execute
+        amount = config.exploration * (ramp if config.smooth_noise else 1)
+        return self.act_with_noise(observation, encoded, amount, config.smooth_noise)
 
     def losses(self, batch: Transitions) -> Tensors:
         with torch.no_grad():
             correction = self.policy.correction(batch.next_memo["features"])
             noise = (_SMOOTHING * torch.randn_like(correction)).clamp(-_MOST_SMOOTHING, _MOST_SMOOTHING)
             next_value = self.target_value(self._inputs(batch.next_memo, correction + noise), least_of=2)
-        return self.backup(self.scores(self._inputs(batch.memo, batch.action)), batch, next_value)
+        return self.backup(self.outputs(self._inputs(batch.memo, batch.action)), batch, next_value)
 
     def actor_losses(self, batch: Transitions) -> Tensors:
         config, correction = self.config, self.policy.correction(batch.memo["features"])
@@ -53,4 +64,4 @@ class Resfit(Stepwise, OffPolicyMethod):
 
     def _inputs(self, memo: Memo, correction: Tensor) -> Tensor:
         """The base's action is part of the scene, so with the correction the critic knows the action executed."""
-        return torch.cat([self.scene(memo), correction.clamp(-_LARGEST, _LARGEST)], dim=1)
+        return torch.cat([self.scene(memo), torch.asinh(_MAGNIFICATION * correction)], dim=1)

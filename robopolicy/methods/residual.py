@@ -25,7 +25,7 @@ class Config(CorrectingSettings, frozen=True, kw_only=True):
 
 
 class ResidualLearning(Correcting):
-    defaults = {"env_steps": 1_500_000, "critics": 1, "actor_every": 2, "data_share": 0.1}
+    defaults = {"env_steps": 1_500_000, "critics": 1, "patience": 2, "actor_every": 2, "data_share": 0.1}
     config: Config
 
     def explore(self, memo: Memo) -> Tensor:
@@ -37,7 +37,7 @@ class ResidualLearning(Correcting):
             correction = self.correction(batch.next_memo)
             smoothed = correction + _SMOOTHING * torch.randn_like(correction)
             next_value = self.target_value(self.correcting(batch.next_memo, smoothed))
-        return self.backup(self.scores(self.executing(batch.memo, batch.action)), batch, next_value)
+        return self.backup(self.outputs(self.executing(batch.memo, batch.action)), batch, next_value)
 
     def actor_losses(self, batch: Transitions) -> Tensors:
         correction = self.correction(batch.memo)

@@ -15,7 +15,7 @@ class Config(SoftSettings, frozen=True, kw_only=True):
 
 
 class Rlpd(SoftCorrecting):
-    defaults = {"critics": 4, "actor_every": 2}
+    defaults = {"patience": 2, "critics": 3, "warm_up": 0.15, "actor_every": 2}
     config: Config
 
     def losses(self, batch: Transitions) -> Tensors:
@@ -24,4 +24,4 @@ class Rlpd(SoftCorrecting):
             next_value = self.target_value(self.correcting(batch.next_memo, corrections), least_of=2)
             if self.config.entropy_backup:
                 next_value = next_value - self.softness.temperature * log_density
-        return self.backup(self.scores(self.executing(batch.memo, batch.action)), batch, next_value)
+        return self.backup(self.outputs(self.executing(batch.memo, batch.action)), batch, next_value)

@@ -6,5 +6,10 @@ Config = RankingSettings
 
 
 class Vgps(Ranking):
-    defaults = {"estimator": False, "gamma": 0.985, "offline_updates": 20_000, "replay_size": 1_000_000}
+    defaults = {
+        "foresight": 0.1,
+        "estimator": False,
+        "gamma": 0.985,
+        "replay_size": 1_000_000,
+    }
     config: Config

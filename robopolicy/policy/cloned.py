@@ -44,7 +44,7 @@ class ClonedPolicy(SteerablePolicy):
         self.encoder = Encoder(spec, config, publisher)
         self.arguments, self.has_side_cnn = {"published": publisher.known}, config.side_cnn
         state_size = self.normalizer.state_size
-        self.feature_size = state_size + self.encoder.size + len(spec.sim_state)
+        self.feature_size = state_size + self.encoder.size + 2 * len(spec.sim_state)
         self.sim_state = Standardizer(len(spec.sim_state)) if spec.sim_state else None
         self.meaning = slice(state_size, state_size + self.encoder.meaning_size)
         language_model = self.encoder.give_up_language_model() if config.body == "language-model" else None
@@ -84,7 +84,7 @@ class ClonedPolicy(SteerablePolicy):
 
     def encode(self, tensors: Tensors, jitter: Jitter = lambda tokens: tokens) -> Tensors:
         features, context = self.encoder(tensors, jitter)
-        features += [self.sim_state(tensors["sim_state"])] if self.sim_state else []
+        features += [self.sim_state.with_magnified(tensors["sim_state"])] if self.sim_state else []
         return {"features": torch.cat([self.normalizer.state_features(tensors["state"]), *features], dim=1), **context}
 
     def decoding_stages(self) -> list[Stage]:

@@ -80,6 +80,10 @@ class Standardizer(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.scale).clamp(-10, 10)
 
+    def with_magnified(self, values: Tensor) -> Tensor:
+        """Twice as many: a millimetre from a goal is a fiftieth of an offset's spread, so each is also on a log scale."""
+        return torch.cat([self(values), torch.asinh(20 * values / self.scale) / 3], dim=1)
+
 
 class RunningStandardizer(Standardizer):
     """Takes its statistics from batches as they come, for as long as it is shown them."""

@@ -66,6 +66,19 @@ class Normalizer(nn.Module):
         steps = chunks.shape[1]
         return chunks * self.chunk.scale[:steps] + self.chunk.mean[:steps] + self._anchor(state)
 
+    def in_last_steps_units(self, difference: Tensor) -> Tensor:
+        """A difference between normalised chunks (..., K, A), whose steps each have a scale of their own."""
+        scale = self.chunk.scale[: difference.shape[-2]]
+        return difference * scale / scale[-1]
+
+    def departure(self, chunks: Tensor, usual: Tensor) -> Tensor:
+        """How chunks (..., K, A) differ from the `usual` ones, magnified: (..., K * A).
+
+        Shown only whole chunks, a critic credits them with what the states in which they are played are worth, which
+        drowns the small differences that it is there to judge.
+        """
+        return torch.asinh(4 * self.in_last_steps_units(chunks - usual)).flatten(-2) / 2
+
     def targets(self, chunks: Tensor, features: Tensor) -> Tensor:
         """Where normalised chunks (B, M, K, A) lead, on the scale of the state in `features` (B, F).
 

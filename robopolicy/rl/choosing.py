@@ -1,6 +1,7 @@
 """Q-learning over whole chunks, where the only actions on offer are a sampler's."""
 
 from abc import abstractmethod
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -10,16 +11,17 @@ from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.stages import Tensors
 from robopolicy.policy.wrappers.choosing import BestOfN, BestOfNConfig
 from robopolicy.policy.wrappers.tuned import Tuned, TunedConfig
+from robopolicy.recipes import doc
 from robopolicy.rl.imitation import Failures, FeatureNoise, imitation_loss
 from robopolicy.rl.method import Learners
-from robopolicy.rl.off_policy import OffPolicyMethod, foresight_loss
-from robopolicy.rl.settings import Candidates, Foresight, OffPolicySettings, part
+from robopolicy.rl.off_policy import OffPolicyMethod
+from robopolicy.rl.settings import Candidates, OffPolicySettings, part
 from robopolicy.rl.transitions import Memo, Transitions
 
 
 class ChoosingSettings(OffPolicySettings, frozen=True, kw_only=True):
     candidates: Candidates = 8
-    foresight: Foresight = 0.1
+    relative: Annotated[bool, doc("Show critics the samples' mean, and how each candidate departs from it.")] = True
 
 
 class ChoosingMethod(OffPolicyMethod):
@@ -35,19 +37,22 @@ class ChoosingMethod(OffPolicyMethod):
     def next_value(self, memo: Memo) -> Tensor: ...
 
     def choose(self, features: Tensor, candidates: Tensor) -> Tensor:
-        return self.policy.best(self.policy.critics, features, candidates)
+        return self.policy.best(self.policy.critics, features, candidates, self.policy.usual(candidates))
 
-    def inputs(self, features: Tensor, chunks: Tensor) -> Tensor:
+    def scene(self, memo: Memo) -> Tensor:
+        return memo["features"]
+
+    def usual(self, memo: Memo) -> Tensor:
+        return memo["usual"]
+
+    def inputs(self, memo: Memo, chunks: Tensor) -> Tensor:
         """The critic's, for one chunk (B, K, A) a row."""
-        return self.policy.critic_inputs(features, chunks[:, None])[:, 0]  # type: ignore[no-any-return]
+        return self.policy.shown(memo["features"], chunks[:, None], self.usual(memo))[:, 0]
 
     def losses(self, batch: Transitions) -> Tensors:
-        before, after = batch.memo["features"], batch.next_memo["features"]
         with torch.no_grad():
             next_value = self.next_value(batch.next_memo)
-        outputs = self.outputs(self.inputs(before, batch.action))
-        foresight = self.config.foresight * foresight_loss(outputs, before, after)
-        return self.backup(outputs[..., 0], batch, next_value) | {"foresight_loss": foresight}
+        return self.backup(self.outputs(self.inputs(batch.memo, batch.action)), batch, next_value)
 
 
 class ImitatingSettings(ChoosingSettings, frozen=True, kw_only=True):
@@ -67,12 +72,15 @@ class ImitatingChooser(ChoosingMethod):
 
     def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
         policy = self.policy
-        chunks = self.choose(encoded["features"], policy.propose(encoded, policy.noise(observation)))
-        return policy.normalizer.to_robot(chunks, encoded["state"]), self.remember(observation, encoded)
+        samples = policy.propose(encoded, policy.noise(observation))
+        chunks = policy.normalizer.to_robot(self.choose(encoded["features"], samples), encoded["state"])
+        return chunks, self.remember(observation, encoded) | {"usual": policy.usual(samples)}
 
-    def next_chunks(self, memo: Memo) -> Tensor:
+    def next_inputs(self, memo: Memo) -> Tensor:
+        """The critic's, for the chunk that would be chosen today."""
         features = memo["features"]
-        return self.choose(features, self.policy.propose(memo, self.policy.fresh_noise(len(features))))
+        samples = self.policy.propose(memo, self.policy.fresh_noise(len(features)))
+        return self.inputs(memo | {"usual": self.policy.usual(samples)}, self.choose(features, samples))
 
     def losses(self, batch: Transitions) -> Tensors:
         imitation = imitation_loss(self._sampler[0], batch, self.config.feature_noise, self.config.imitate_failures)

@@ -29,7 +29,8 @@ class Correcting(OffPolicyMethod):
 
     def build(self, base: SteerablePolicy) -> Learners:
         self.policy = policy = Residual(base, part(ResidualConfig, self.config, stochastic=self.stochastic))
-        return [self.use_critic(self.scene_size + policy.joined_size - policy.feature_size)], [policy.actor]
+        action_size = (policy.joined_size - policy.feature_size) * (1 + self.config.magnify)
+        return [self.use_critic(self.scene_size + action_size)], [policy.actor]
 
     @abstractmethod
     def explore(self, memo: Memo) -> Tensor:
@@ -46,7 +47,11 @@ class Correcting(OffPolicyMethod):
 
     def executing(self, memo: Memo, action: Tensor) -> Tensor:
         """The critic's inputs, for actions (..., B, execute, A)."""
-        return torch.cat([self.scene(memo).expand(*action.shape[:-2], -1), action.flatten(-2)], dim=-1)
+        known, shown = [self.scene(memo)], action.flatten(-2)
+        if self.config.magnify:
+            known.append(memo["chunks"].flatten(1))
+            shown = self.policy.normalizer.departure(action, memo["chunks"])
+        return torch.cat([torch.cat(known, dim=1).expand(*action.shape[:-2], -1), shown], dim=-1)
 
     def correcting(self, memo: Memo, corrections: Tensor) -> Tensor:
         """The critic's inputs, for corrections (..., B, size)."""
@@ -54,7 +59,8 @@ class Correcting(OffPolicyMethod):
 
 
 class SoftSettings(CorrectingSettings, frozen=True, kw_only=True):
-    entropy: Entropy = -1.0
+    reach: Reach = 0.6
+    entropy: Entropy = -0.2
     temperature: Temperature = 0.01
 
 

@@ -1,6 +1,7 @@
 """What the methods that train a head by its likelihoods share."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -8,19 +9,27 @@ from torch import Tensor
 from robopolicy.contracts import Observation
 from robopolicy.errors import UserError
 from robopolicy.policy.base import SteerablePolicy
+from robopolicy.policy.heads.base import Exploring
 from robopolicy.policy.stages import Tensors
 from robopolicy.policy.wrappers.tuned import Tuned, TunedConfig
+from robopolicy.recipes import Rate, doc
 from robopolicy.rl.imitation import imitation_errors
 from robopolicy.rl.on_policy import OnPolicyMethod
 from robopolicy.rl.transitions import Memo, Transitions
+
+FirstNoise = Annotated[Rate, doc("Noise added by the first denoising step, in spreads of the demonstrated chunks.")]
+LastNoise = Annotated[Rate, doc("Noise added by the last denoising step.")]
 
 
 class Generating(OnPolicyMethod):
     keeps_context = keeps_plans = True
     policy: Tuned
 
-    def use_head(self, base: SteerablePolicy, exploration: float) -> None:
-        self.policy, self._exploration = Tuned(base, TunedConfig()), exploration
+    def use_head(
+        self, base: SteerablePolicy, first_noise: float, last_noise: float, smooth: bool, temperature: float = 1.0
+    ) -> None:
+        self.policy = Tuned(base, TunedConfig())
+        self._exploration = Exploring(temperature, first_noise, last_noise, smooth)
         if not self.policy.head.has_likelihoods:
             raise UserError("This method needs likelihoods: a 'flow' or 'tokens' head, or 'diffusion' with DDIM.")
 

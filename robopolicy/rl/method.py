@@ -38,22 +38,22 @@ class Method(nn.Module, ABC):
     policy: SteerablePolicy  # the refined policy, without exploration
     progress: Tensor  # through the budget, from 0 to 1
     updates: Tensor
-    error: Tensor  # (P,), the estimator's mean square
+    error: Tensor  # (truth_size,), the estimator's mean square
 
     def __init__(self, base: SteerablePolicy, config: Settings, sim_state_size: int) -> None:
         """`sim_state_size` is 0 unless every source of transitions has the simulator's state."""
         super().__init__()
         sim_state_size *= self.privileged or (config.estimator and bool(base.spec.cameras))
-        self.config, self.sim_state_size = config, sim_state_size
+        self.config, self.truth_size = config, sim_state_size * (1 + config.magnify)
         self.standardize = RunningStandardizer(sim_state_size)
         self.register_buffer("progress", torch.zeros(()))
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("error", torch.ones(sim_state_size))
+        self.register_buffer("error", torch.ones(self.truth_size))
         sighted = config.estimator and sim_state_size and base.spec.cameras
-        self._sighted = [Sighted(base, SightedConfig(sim_state_size))] if sighted else []  # a part of the policy
+        self._sighted = [Sighted(base, SightedConfig(self.truth_size))] if sighted else []  # a part of the policy
         inner = self._sighted[0] if sighted else base
         self.estimates = slice(base.feature_size, inner.feature_size)  # of the features
-        self.scene_size = sim_state_size + base.normalizer.state_size if sim_state_size else inner.feature_size
+        self.scene_size = self.truth_size + base.normalizer.state_size if sim_state_size else inner.feature_size
         learners = [*self.build(inner), [each.estimator for each in self._sighted]]
         self.to(base.device)
         groups = [{"params": _weights(modules)} for modules in learners]
@@ -93,19 +93,23 @@ class Method(nn.Module, ABC):
     def remember(self, observation: Observation, encoded: Tensors) -> Memo:
         """The start of every memo."""
         memo = decoder_inputs(encoded) if self.keeps_context else {"features": encoded["features"]}
-        if self.sim_state_size:
+        if self.truth_size:
             assert observation.sim_state is not None
             memo["sim_state"] = self.policy.tensor(observation.sim_state)
             if self.standardize.sums[0, 0] < _SCALING_ROWS:
                 self.standardize.observe(memo["sim_state"])
         return memo
 
+    def truth(self, memo: Memo) -> Tensor:
+        """(B, truth_size): the simulator's state, as critics see it and estimators guess it."""
+        return (self.standardize.with_magnified if self.config.magnify else self.standardize.forward)(memo["sim_state"])
+
     def scene(self, memo: Memo) -> Tensor:
         """(B, scene_size): what a critic that is no part of the policy knows."""
-        if not self.sim_state_size:
+        if not self.truth_size:
             return memo["features"][:, : self.scene_size]
         state = memo["features"][:, : self.policy.normalizer.state_size]
-        return torch.cat([self.standardize(memo["sim_state"]), state], dim=1)
+        return torch.cat([self.truth(memo), state], dim=1)
 
     def study(self, draw: Callable[[int], Memo]) -> Tensors:
         """Learn from images, which are too large for replay. `draw(n)` gives n recent memos, with their `inputs`.
@@ -115,7 +119,7 @@ class Method(nn.Module, ABC):
         for _ in range(max(1, round(self.config.estimator_steps * max(0.2, 1 - float(self.progress) / 0.2)))):
             seen = draw(_ESTIMATOR_BATCH)
             estimate = self._sighted[0].estimator(seen["features"], camera_frames(seen))
-            truth = self.standardize(seen["sim_state"])
+            truth = self.truth(seen)
             self.error.lerp_((estimate.detach() - truth).square().mean(0), 0.05)
             results = self.descend({"estimator_loss": estimation_loss(estimate, truth)})
         return results

@@ -58,7 +58,8 @@ class OffPolicyMethod(Method):
         """One that is part of the policy, or a new one with so many inputs."""
         config = self.config
         if isinstance(critic, int):
-            critic = Ensemble(config.critics, critic, config.width, config.depth, 1)
+            foreseen = self.scene_size if config.foresight else 0
+            critic = Ensemble(config.critics, critic, config.width, config.depth, 1 + foreseen)
         self.critic, self.target = critic, copy.deepcopy(critic).requires_grad_(False)
         return critic
 
@@ -85,26 +86,29 @@ class OffPolicyMethod(Method):
             return nn.functional.binary_cross_entropy_with_logits(scores, target.expand_as(scores), reduction="none")
         return (scores - target).square() / 2
 
-    def backup(self, scores: Tensor, batch: Transitions, next_value: Tensor) -> Tensors:
-        """Regress every critic on the reward and the discounted value of what followed."""
+    def backup(self, outputs: Tensor, batch: Transitions, next_value: Tensor) -> Tensors:
+        """Regress every critic's score on the reward and the discounted value of what followed.
+
+        With `foresight`, its other outputs predict the change in the start of `scene`.
+        """
         target = batch.reward + batch.discount * next_value
         results = {"value": target.mean()}
         if self.config.bounded:
             results["out_of_range"], target = ((target < 0) | (target > 1)).float().mean(), target.clamp(0, 1)
-        return results | {"value_loss": self.errors(scores, target).mean()}
+        if self.config.foresight:
+            foreseen = outputs[..., 1:]
+            change = (self.scene(batch.next_memo) - self.scene(batch.memo))[:, : foreseen.shape[-1]]
+            error = nn.functional.smooth_l1_loss(
+                foreseen, torch.asinh(change / _SMALL_CHANGE).expand_as(foreseen), beta=0.2
+            )
+            results["foresight_loss"] = self.config.foresight * error
+        return results | {"value_loss": self.errors(outputs[..., 0], target).mean()}
 
     def _known(self, memo: Memo, rows: Tensor) -> Memo:
-        features, truth, missed = memo["features"].clone(), self.standardize(memo["sim_state"]), self.error.clamp(max=1)
+        features, truth, missed = memo["features"].clone(), self.truth(memo), self.error.clamp(max=1)
         guess = (1 - missed) * truth + (missed * (1 - missed)).sqrt() * torch.randn_like(truth)
         features[:, self.estimates] = torch.where(rows[:, None], guess, features[:, self.estimates])
         return memo | {"features": features}
-
-
-def foresight_loss(outputs: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """Of the outputs after a critic's score, as predictions of the change in as many features."""
-    foreseen = outputs[..., 1:]
-    change = torch.asinh((after - before)[:, : foreseen.shape[-1]] / _SMALL_CHANGE)
-    return nn.functional.smooth_l1_loss(foreseen, change.expand_as(foreseen), beta=0.2)
 
 
 def expectile_weights(target: Tensor, value: Tensor, expectile: float) -> Tensor:

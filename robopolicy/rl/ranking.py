@@ -13,8 +13,8 @@ from robopolicy.policy.stages import Tensors
 from robopolicy.policy.wrappers.ranked import Ranked, RankedConfig
 from robopolicy.recipes import Amount, doc
 from robopolicy.rl.method import Learners, estimation_loss
-from robopolicy.rl.off_policy import OffPolicyMethod, expectile_weights, foresight_loss
-from robopolicy.rl.settings import Candidates, Expectile, Foresight, OffPolicySettings, part
+from robopolicy.rl.off_policy import OffPolicyMethod, expectile_weights
+from robopolicy.rl.settings import Candidates, Expectile, OffPolicySettings, part
 from robopolicy.rl.transitions import Memo, Transitions
 
 _SCENE_SIZE = 32  # where there is no simulator's state to estimate
@@ -26,7 +26,6 @@ class RankingSettings(OffPolicySettings, frozen=True, kw_only=True):
         0.0
     )
     expectile: Expectile = 0.7
-    foresight: Foresight = 0.1
     instructions: Annotated[tuple[str, ...], doc("Examples for a critic that reads; by default, from the data.")] = ()
 
 
@@ -36,7 +35,7 @@ class Ranking(OffPolicyMethod):
     config: RankingSettings
 
     def build(self, base: SteerablePolicy) -> Learners:
-        config, steps, scene_size = self.config, base.timing.execute, self.sim_state_size or _SCENE_SIZE
+        config, steps, scene_size = self.config, base.timing.execute, self.truth_size or _SCENE_SIZE
         angles = tuple(base.normalizer.angles)
         self.policy = Ranked(base, part(RankedConfig, config, steps=steps, angles=angles, scene_size=scene_size))
         self.judge = judge = self.policy.judge
@@ -58,6 +57,9 @@ class Ranking(OffPolicyMethod):
         memo = self.remember(observation, {"features": glimpse["known"]})
         return torch.empty(len(observation)), memo | glimpse
 
+    def scene(self, memo: Memo) -> Tensor:
+        return memo["known"]
+
     def losses(self, batch: Transitions) -> Tensors:
         judge, config, memo = self.judge, self.config, batch.memo
         features = judge.features(memo)
@@ -68,13 +70,12 @@ class Ranking(OffPolicyMethod):
             next_value, worth = self.value(self._standing(after, action)), self.target_value(inputs, config.critics)
         outputs, standing = self.outputs(inputs), self._standing(features.detach(), action)
         weights = expectile_weights(worth, self.value(standing), config.expectile)
-        results = self.backup(outputs[..., 0], batch, next_value) | {
+        results = self.backup(outputs, batch, next_value) | {
             "state_value_loss": (weights * self.errors(standing, worth)).mean(),
-            "foresight_loss": config.foresight * foresight_loss(outputs, memo["known"], batch.next_memo["known"]),
         }
-        if judge.estimator and self.sim_state_size:
-            truth = self.standardize(memo["sim_state"])
-            results["estimator_loss"] = estimation_loss(features[:, -self.sim_state_size :], truth)
+        if judge.estimator and self.truth_size:
+            truth = self.truth(memo)
+            results["estimator_loss"] = estimation_loss(features[:, -self.truth_size :], truth)
         return results
 
     def _standing(self, features: Tensor, like: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from robopolicy.recipes import Amount, Count, Fraction, Rate, doc
 
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 Reach = Annotated[Rate, doc("Largest correction, in spreads of the demonstrated motion over one chunk.")]
-Exploration = Annotated[Rate, doc("Noise on what the actor chooses, at the start; for token heads, the temperature.")]
+Exploration = Annotated[Rate, doc("Noise on what the actor chooses, at the start.")]
 FinalExploration = Annotated[Rate, doc("Noise on what the actor chooses, at the end.")]
+SmoothNoise = Annotated[bool, doc("Explore with one draw for a whole chunk, and not a new one for each step.")]
 Candidates = Annotated[int, msgspec.Meta(ge=1, le=256), doc("Chunks sampled at each decision.")]
-Foresight = Annotated[Amount, doc("Weight of the critics' second task: predicting how the state changes.")]
 Expectile = Annotated[Fraction, doc("Which expectile of the data's action values is a state's value; 0.5 the mean.")]
 Cloning = Annotated[Amount, doc("Weight of a pull towards the actions of the successful episodes in --data.")]
 Kl = Annotated[Amount, doc("Weight of the KL divergence from the base, with the same noise.")]
@@ -34,6 +34,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     actor_rate: Annotated[Rate, doc("The actor's learning rate at the start.")] = 3e-4
     warm_up: Annotated[Fraction, doc("Share of the budget before the actor begins to learn.")] = 0.05
     estimator: Annotated[bool, doc("Give a camera policy a CNN that learns to estimate the simulator's state.")] = True
+    magnify: Annotated[bool, doc("Show small offsets and corrections to critics on a finer scale too.")] = True
     estimator_rate: Annotated[Rate, doc("The estimator's learning rate at the start.")] = 4e-3
     estimator_steps: Annotated[Count, doc("Its gradient steps each round at the start; they fall to a fifth.")] = 5
 
@@ -46,6 +47,7 @@ class OffPolicySettings(Settings, frozen=True, kw_only=True):
     critics: Annotated[Count, doc("Critics in the ensemble.")] = 2
     target_rate: Annotated[Fraction, doc("How far the target critics move towards the critics at each step.")] = 0.05
     bounded: Annotated[bool, doc("Values lie from 0 to 1, as they do when only success is rewarded.")] = True
+    foresight: Annotated[Amount, doc("Weight of the critics' second task: predicting how the state changes.")] = 0.0
     n_step: Annotated[Count, doc("Transitions whose rewards are summed before bootstrapping.")] = 1
     actor_every: Annotated[Count, doc("Critic updates for each of the actor's.")] = 1
     data_share: Annotated[Fraction, doc("Share of each batch that is from --data, when there is a task too.")] = 0.5

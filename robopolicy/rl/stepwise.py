@@ -23,11 +23,14 @@ class Stepwise(Method):
         self.policy = Reflexive(base, part(ReflexiveConfig, self.config))
         return self.scene_size + self.policy.input_size - base.feature_size
 
-    def act_with_noise(self, observation: Observation, encoded: Tensors, amount: Tensor | float) -> tuple[Tensor, Memo]:
+    def act_with_noise(
+        self, observation: Observation, encoded: Tensors, amount: Tensor | float, smooth: bool
+    ) -> tuple[Tensor, Memo]:
         """The noise of every step is drawn now, so that the reflex which explores is the very one that is deployed."""
         policy, execute = self.policy, self.policy.timing.execute
         chunks = policy.base.decode(encoded, policy.noise(observation))
-        plans, noise = policy.planned(encoded, chunks), amount * torch.randn_like(chunks)
+        noise = amount * torch.randn_like(chunks[:, :1] if smooth else chunks).expand_as(chunks)
+        plans = policy.planned(encoded, chunks)
         plans[..., : chunks.shape[2]] += policy.reach * noise
         kept = {"chunks": chunks[:, :execute], "noise": noise[:, :execute], "start": encoded["state"][:, -1:]}
         return plans, self.remember(observation, encoded) | kept
@@ -43,7 +46,7 @@ class Stepwise(Method):
         return (correction - action.clamp(-1, 1)).square().mean(1)
 
     def scene(self, memo: Memo) -> Tensor:
-        now = memo | {"sim_state": memo["sim_state_now"]} if self.sim_state_size else memo
+        now = memo | {"sim_state": memo["sim_state_now"]} if self.truth_size else memo
         return torch.cat([super().scene(now), memo["features"][:, self.policy.feature_size :]], dim=1)
 
     def digest(self, transitions: Transitions) -> Transitions:
@@ -71,6 +74,6 @@ class Stepwise(Method):
         policy, steps = self.policy, states.shape[1]
         cues = policy.cues(memo["features"], memo["chunks"])[:, :steps]
         rows = {"features": policy.inputs_at(cues, memo["start"], states), "noise": memo["noise"][:, :steps]}
-        if self.sim_state_size:
+        if self.truth_size:
             rows |= {"sim_state": memo["sim_state"][:, None].expand(-1, steps, -1), "sim_state_now": sim_states}
         return rows

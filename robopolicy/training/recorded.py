@@ -65,7 +65,7 @@ class Recording:
         return self._frames.action[self._ahead(count)]
 
     def _ahead(self, count: int) -> Ints:
-        return np.minimum(self._row[:, None] + np.arange(count), self._ends[self._episode, None] - 1)
+        return np.minimum(self._row[:, None] + np.arange(count), self._ends[self._episode, None] - 1)  # type: ignore[no-any-return]
 
 
 class Replayer(Collector):

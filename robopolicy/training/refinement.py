@@ -77,7 +77,8 @@ class Refinement:
             method.compile_updates()
 
     def learn(self) -> None:
-        course, counts, results = self._course, self.counts, {}
+        course, counts = self._course, self.counts
+        results: Tensors = {}
         checks = course.checks if course.check_task else 0
         last_log = last_checkpoint = time.monotonic()
         with progress("Learning", 1.0) as advance:

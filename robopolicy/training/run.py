@@ -61,6 +61,12 @@ def require_startable(folder: Path, resume: bool) -> None:
         require_unused(folder, "It holds an unfinished run: add --resume to continue it, or choose another path.")
 
 
+def stated_settings(folder: Path) -> dict[str, Any]:
+    """Those with which the run here was started, if there is one."""
+    path = folder / "run.json"
+    return read_versioned(path, _Request, _VERSION).settings if path.is_file() else {}
+
+
 @contextmanager
 def open_run(
     folder: Path, settings: dict[str, Any], resume: bool, wandb_project: str | None, unstated: Mapping[str, Any] = {}

@@ -19,9 +19,9 @@ class Entry(NamedTuple):
     refining: Mapping[str, float] = {}  # settings of `refine` that suit it better than the method's own
 
 
-def _so101(module: str, name: str, summary: str) -> Entry:
+def _so101(module: str, name: str, summary: str, **refining: float) -> Entry:
     place = f"robopolicy_sims.so101.tasks.{module}:{name}"
-    return Entry(place, summary, expert=f"{place}Expert")
+    return Entry(place, summary, expert=f"{place}Expert", refining=refining)
 
 
 TASKS = {
@@ -31,7 +31,14 @@ TASKS = {
     "so101-pick-place": _so101("pick_place", "PickPlace", "It puts the cube on a marked spot, within 12 mm."),
     "so101-stack": _so101("stack", "Stack", "It puts the cube on another."),
     "so101-drawer": _so101("drawer", "Drawer", "It pulls a drawer 4 cm open."),
-    "so101-peg": _so101("peg", "Peg", "It seats a square peg in a hole with 1 mm to spare on each side."),
+    "so101-peg": _so101(
+        "peg",
+        "Peg",
+        "It seats a square peg in a hole with 1 mm to spare on each side.",
+        exploration=0.15,
+        final_exploration=0.06,
+        env_steps=6_000_000,
+    ),
     "so101-language": _so101("language", "Language", "It puts the cube that is named on the spot that is named."),
     "so101-handover": _so101("handover", "Handover", "One arm hands a bar to another in the air, which puts it down."),
     "pusht": Entry(

@@ -248,17 +248,17 @@ def test_fql_keeps_both_modes_when_the_critic_is_indifferent(flow_of_two_modes):
     method.critic = method.target = Oracle(lambda action: 0 * action)
     batch = one_batch(method, paid_mode())
     for _ in range(300):
-        method.descend(method.actor_losses(batch))
+        method.descend(method.student_losses(batch))
     drawn = actions(method.policy)
     assert 0.4 < (drawn > 0.25).mean() < 0.6 and 0.4 < (drawn < -0.25).mean() < 0.6
 
 
 def test_fql_leaves_its_teacher_by_half_the_slope_over_alpha():
-    method = learner("fql", cloned(lambda count: 0.1 * torch.randn(count), steps=100), closeness=5)
+    method = learner("fql", cloned(lambda count: 0.1 * torch.randn(count), steps=100), closeness=5, warm_up=0)
     method.critic, batch = Oracle(lambda action: action), one_batch(method, paid_mode())
     for step in range(200):
         method.progress.fill_(step / 200)
-        method.descend(method.actor_losses(batch))
+        method.descend(method.student_losses(batch))
     assert np.mean(actions(method.policy) - actions(method.teacher)) == pytest.approx(0.1, abs=0.01)
 
 

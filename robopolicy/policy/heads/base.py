@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,13 @@ from robopolicy.policy.stages import Stage, Tensors
 
 type MakeBody = Callable[[int, int, int], Body]
 """From the number of slots, and the inputs and outputs of each."""
+
+
+class Exploring(NamedTuple):
+    temperature: float  # for tokens
+    first_noise: float  # for a denoiser: the spread added by its first step
+    last_noise: float  # and by its last, which no later step smooths before it reaches the arm
+    smooth: bool  # whether every step of the chunk gets the same noise
 
 
 class Head(nn.Module, ABC):
@@ -50,11 +58,11 @@ class Head(nn.Module, ABC):
         """Whether it can `explore`."""
         return False
 
-    def explore(self, encoded: Tensors, noise: Tensor, amount: float) -> tuple[Tensor, Tensor]:
-        """Chunks drawn with some `amount` of randomness, and the trace of the choices that led to each."""
+    def explore(self, encoded: Tensors, noise: Tensor, how: Exploring) -> tuple[Tensor, Tensor]:
+        """Chunks drawn at random, and the trace of the choices that led to each."""
         raise NotImplementedError
 
-    def log_likelihoods(self, encoded: Tensors, trace: Tensor, amount: float) -> Tensor:
+    def log_likelihoods(self, encoded: Tensors, trace: Tensor, how: Exploring) -> Tensor:
         """(B, choices, values in each), of what bears on the executed steps."""
         raise NotImplementedError
 
@@ -85,13 +93,21 @@ class Denoiser(Head):
     def has_likelihoods(self) -> bool:
         return True
 
-    def explore(self, encoded: Tensors, noise: Tensor, amount: float) -> tuple[Tensor, Tensor]:
+    def explore(self, encoded: Tensors, noise: Tensor, how: Exploring) -> tuple[Tensor, Tensor]:
         prepared, chain = self.body.prepare(encoded), [noise]
         for number in range(self.step_count):
-            chain.append(self.step(prepared, chain[-1], number) + amount * torch.randn_like(noise).clamp(-3, 3))
+            added = torch.randn_like(noise[:, :1] if how.smooth else noise).clamp(-3, 3)
+            chain.append(self.step(prepared, chain[-1], number) + self._spread(how, number) * added)
         return chain[-1], torch.stack(chain, dim=1)
 
-    def log_likelihoods(self, encoded: Tensors, trace: Tensor, amount: float) -> Tensor:
-        prepared = self.body.prepare(encoded)
-        means = torch.stack([self.step(prepared, trace[:, number], number) for number in range(self.step_count)], 1)
-        return log_normal((trace[:, 1:] - means)[:, :, : self.config.execute].flatten(2), amount)
+    def log_likelihoods(self, encoded: Tensors, trace: Tensor, how: Exploring) -> Tensor:
+        """Under smooth noise, those of the mean over the steps."""
+        prepared, steps = self.body.prepare(encoded), []
+        for number in range(self.step_count):
+            error = (trace[:, number + 1] - self.step(prepared, trace[:, number], number))[:, : self.config.execute]
+            steps.append(log_normal(error.mean(1) if how.smooth else error.flatten(1), self._spread(how, number)))
+        return torch.stack(steps, dim=1)
+
+    def _spread(self, how: Exploring, number: int) -> float:
+        left = 1 - (number + 1) / self.step_count
+        return how.last_noise + (how.first_noise - how.last_noise) * left / max(1 - 1 / self.step_count, 1e-9)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from robopolicy.errors import UserError
 from robopolicy.policy.draws import Draws
-from robopolicy.policy.heads.base import Head, MakeBody
+from robopolicy.policy.heads.base import Exploring, Head, MakeBody
 from robopolicy.policy.heads.bins import SLOT_SIZE, Bins, pick
 from robopolicy.policy.heads.bodies import TransformerBody
 from robopolicy.policy.stages import Stage, Tensors, run_stages
@@ -42,13 +42,12 @@ class TokenHead(Head):
     def has_likelihoods(self) -> bool:
         return True
 
-    def explore(self, encoded: Tensors, noise: Tensor, amount: float) -> tuple[Tensor, Tensor]:
-        """`amount` is the temperature."""
-        drawn = run_stages(self.stages(amount), encoded | {"noise": torch.randn_like(noise)})
+    def explore(self, encoded: Tensors, noise: Tensor, how: Exploring) -> tuple[Tensor, Tensor]:
+        drawn = run_stages(self.stages(how.temperature), encoded | {"noise": torch.randn_like(noise)})
         return drawn["chunks"], drawn["tokens"]
 
-    def log_likelihoods(self, encoded: Tensors, trace: Tensor, amount: float) -> Tensor:
-        return -self._surprise(encoded, trace, amount)[:, : self.config.execute * self.chunk_shape[1], None]
+    def log_likelihoods(self, encoded: Tensors, trace: Tensor, how: Exploring) -> Tensor:
+        return -self._surprise(encoded, trace, how.temperature)[:, : self.config.execute * self.chunk_shape[1], None]
 
     def stages(self, temperature: float = 1.0) -> list[Stage]:
         return [

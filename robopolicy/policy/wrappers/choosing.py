@@ -85,6 +85,7 @@ class BestOfNConfig(msgspec.Struct, frozen=True, kw_only=True):
     depth: int
     candidates: int
     critics: int
+    relative: bool = False  # whether critics see the samples' mean, and how each candidate departs from it
     reach: float = 0.0  # of an editor, as in `ResidualConfig`; 0 for none
 
 
@@ -100,17 +101,30 @@ class BestOfN(Choosing):
         super().__init__(base, config.candidates)
         self.config = config
         self.critic_inputs = ChunkInputs(self.normalizer, self.feature_size, self.timing.execute)
-        outputs = 1 + self.normalizer.state_size
-        self.critics = Ensemble(config.critics, self.critic_inputs.size, config.width, config.depth, outputs)
+        outputs, departures = 1 + self.normalizer.state_size, config.relative * (self.joined_size - self.feature_size)
+        self.critics = Ensemble(
+            config.critics, self.critic_inputs.size + departures, config.width, config.depth, outputs
+        )
         editing = ResidualConfig(width=config.width, depth=config.depth, reach=config.reach, stochastic=True)
         self.editor = Corrector(self, editing) if config.reach else None
 
     def choose(self, given: Tensors, candidates: Tensor) -> Tensor:
-        features = given["features"][:: self.noise_shape[0]]
+        features, usual = given["features"][:: self.noise_shape[0]], self.usual(candidates)
         if self.editor:
             edits = self.editor.corrected(features[:, None].expand(-1, candidates.shape[1], -1), candidates)
             candidates = torch.cat([candidates, edits], dim=1)
-        return self.best(self.critics, features, candidates)
+        return self.best(self.critics, features, candidates, usual)
 
-    def best(self, critics: Ensemble, features: Tensor, candidates: Tensor) -> Tensor:
-        return highest(candidates, critics(self.critic_inputs(features, candidates))[..., 0].mean(0))
+    def best(self, critics: Ensemble, features: Tensor, candidates: Tensor, usual: Tensor) -> Tensor:
+        return highest(candidates, critics(self.shown(features, candidates, usual))[..., 0].mean(0))
+
+    def usual(self, samples: Tensor) -> Tensor:
+        """(B, execute, A)."""
+        return samples[:, :, : self.timing.execute].mean(1)
+
+    def shown(self, features: Tensor, chunks: Tensor, usual: Tensor) -> Tensor:
+        """The critics' inputs, for chunks (B, M, K, A)."""
+        if not self.config.relative:
+            return self.critic_inputs(features, chunks)  # type: ignore[no-any-return]
+        known = self.critic_inputs(features, usual[:, None]).expand(-1, chunks.shape[1], -1)
+        return torch.cat([known, self.normalizer.departure(chunks[:, :, : self.timing.execute], usual[:, None])], dim=2)
