@@ -45,6 +45,7 @@ TASKS = {
         "robopolicy_sims.pusht:PushT",
         "A round pusher slides a T onto its outline, to 95% overlap (gym-pusht; needs the extra 'pusht').",
         method="best-of-n",
+        refining={"relative": False, "patience": 0, "candidates": 16},
     ),
 }
 

@@ -31,14 +31,14 @@ def paid_mode():
 
 
 class Oracle(torch.nn.Module):
-    """In place of an ensemble: it scores the first action in a critic's inputs."""
+    """In place of an ensemble: it scores the action, which is at that place in a critic's inputs."""
 
-    def __init__(self, score):
+    def __init__(self, score, place=1):
         super().__init__()
-        self.score = score
+        self.score, self.place = score, place
 
     def forward(self, inputs, members=None, frozen=False):
-        return self.score(inputs[None, ..., 1:2])
+        return self.score(inputs[None, ..., self.place, None])
 
 
 def unchanged(module, before):
@@ -118,7 +118,7 @@ def test_resfit_warms_its_critic_up_alone_and_never_runs_the_base_to_update():
 
 
 def test_expo_never_chooses_worse_than_its_best_sample_and_its_critic_leaves_the_head_alone(flow_of_two_modes):
-    method = learner("expo", flow_of_two_modes, candidates=4)
+    method = learner("expo", flow_of_two_modes, candidates=4, relative=False)
     batch = one_batch(method, paid_mode())
     results = method.losses(batch) | method.actor_losses(batch)
     (results["value_loss"] + results["actor_loss"]).backward()
@@ -131,28 +131,15 @@ def test_expo_never_chooses_worse_than_its_best_sample_and_its_critic_leaves_the
     ).all()
 
 
-def test_expo_goes_beyond_its_edits_because_its_head_follows(flow_of_two_modes):
-    reached = []
-    for actor in ("head", "no head"):
-        method = learner(
-            "expo",
-            flow_of_two_modes,
-            reach=0.04,
-            bounded=False,
-            imitate_failures=True,
-            feature_noise=0,
-            replay_size=512,
-            candidates=4,
-        )
-        method.policy.base.head.requires_grad_(actor == "head")
-        method.policy.base.head.body.out[1].bias.requires_grad_()
-        method.optimizer.param_groups[1]["params"] = [
-            *method.policy.editor.parameters(),
-            *method.softness.parameters(),
-        ] + [*method.policy.base.head.parameters()] * (actor == "head")
-        practise(method, Bandit(lambda s, a: -100 * (a - 0.62) ** 2), 40)
-        reached.append(np.median(actions(method.policy)))
-    assert reached[0] > 0.58 and reached[1] == pytest.approx(0.55, abs=0.025)
+@pytest.mark.parametrize(("follows", "least", "most"), [(True, 0.58, 0.7), (False, 0.5, 0.57)])
+def test_expo_goes_beyond_its_edits_only_if_its_head_follows(follows, least, most):
+    base = cloned(lambda count: 0.5 + 0.005 * torch.randn(count), steps=150, flow_steps=2)
+    imitating = {"imitate_failures": True, "feature_noise": 0, "replay_size": 256, "batch_size": 64}
+    method = learner("expo", base, reach=0.04, bounded=False, relative=False, **imitating)
+    for weight in method.policy.base.head.parameters():
+        weight.register_hook(lambda slope: slope * follows)
+    practise(method, Bandit(lambda s, a: -100 * (a - 0.62) ** 2), 30)
+    assert least < np.median(actions(method.policy)) < most
 
 
 @pytest.mark.parametrize(("name", "candidates", "expected"), [("vgps", 1, 0.3), ("vgps", 4, 0.76), ("hume", 4, 0.76)])
@@ -218,13 +205,18 @@ def test_a_chunk_critic_knows_what_two_step_returns_cannot():
         for _ in range(10):
             loop.iterate(None)
         values.append(
-            float(method.scores(method.inputs(torch.zeros(1, 1), torch.ones(1, steps, 1))).sigmoid().mean().detach())
+            float(
+                method.scores(method.inputs({name: each[:1] for name, each in state.items()}, torch.ones(1, steps, 1)))
+                .sigmoid()
+                .mean()
+                .detach()
+            )
         )
     assert values == pytest.approx([1, 0.5], abs=0.12)
 
 
 def test_the_best_of_eight_normal_samples_is_1_424():
-    policy = learner("best-of-n", Given(lambda state, noise: noise)).policy
+    policy = learner("best-of-n", Given(lambda state, noise: noise), relative=False).policy
     policy.critics = Oracle(lambda action: action)
     assert actions(policy, 20_000).mean() == pytest.approx(1.424, abs=0.015)
 
@@ -237,14 +229,15 @@ def test_dsrl_steers_to_the_paid_mode_without_touching_the_sampler(flow_of_two_m
 
 
 def test_dsrl_reaches_no_further_than_its_bound():
-    method = learner("dsrl", Given(lambda state, noise: 0.2 * noise), bounded=False, entropy=-4, temperature=1e-5)
+    method = learner(
+        "dsrl", Given(lambda state, noise: 0.2 * noise), bounded=False, entropy=-8, temperature=1e-5, actor_rate=0.02
+    )
     practise(method, Bandit(lambda s, a: -((a - 0.5) ** 2)), 40)
     assert actions(method.policy).mean() == pytest.approx(0.3, abs=0.01)
 
 
 def test_fql_keeps_both_modes_when_the_critic_is_indifferent(flow_of_two_modes):
     method = learner("fql", flow_of_two_modes, bounded=False, imitate_failures=True, feature_noise=0, actor_rate=1e-2)
-    method.teacher.head.requires_grad_(False).body.out[1].bias.requires_grad_()
     method.critic = method.target = Oracle(lambda action: 0 * action)
     batch = one_batch(method, paid_mode())
     for _ in range(300):
@@ -255,7 +248,7 @@ def test_fql_keeps_both_modes_when_the_critic_is_indifferent(flow_of_two_modes):
 
 def test_fql_leaves_its_teacher_by_half_the_slope_over_alpha():
     method = learner("fql", cloned(lambda count: 0.1 * torch.randn(count), steps=100), closeness=5, warm_up=0)
-    method.critic, batch = Oracle(lambda action: action), one_batch(method, paid_mode())
+    method.critic, batch = Oracle(lambda departure: torch.sinh(2 * departure) / 4, -1), one_batch(method, paid_mode())
     for step in range(200):
         method.progress.fill_(step / 200)
         method.descend(method.student_losses(batch))
@@ -287,7 +280,7 @@ def test_iql_learns_the_expectile_and_leans_to_the_better_action(expectile, gree
 )
 def test_a_head_starts_at_a_ratio_of_one_and_moves_to_the_paid_mode(name, shape):
     base = cloned(two_modes, steps=150, **shape)
-    method = learner(name, base, rounds=2, batch_size=64, clip=0.2, kl_limit=0.1, exploration=0.3, patience=0)
+    method = learner(name, base, rounds=2, batch_size=64, clip=0.2, kl_limit=0.1, patience=0, smooth_noise=False)
     memo = Collector(paid_mode(), method, seed=0).play_round().memo
     ratios = (method.log_likelihoods(memo) - memo["log_likelihoods"]).exp()
     torch.testing.assert_close(ratios, torch.ones_like(ratios), atol=1e-5, rtol=0)

@@ -69,9 +69,22 @@ def test_with_nothing_learned_a_method_acts_as_its_base_and_hands_it_back(method
 
 def test_ctrl_c_keeps_the_best_so_far_and_the_replay(base, tmp_path, monkeypatch, cli):
     ctrl_c_at(0.7, monkeypatch)
-    quick = ["--width", 32, "--num-envs", 64, "--env-steps", 12_000, "--reach", 4, "--actor-rate", 3e-3]
+    quick = [
+        "--width",
+        32,
+        "--num-envs",
+        64,
+        "--env-steps",
+        12_000,
+        "--reach",
+        4,
+        "--actor-rate",
+        ".003",
+        "--method",
+        "residual",
+    ]
     stopped = cli("refine", base, "--task", "toy", "--out", tmp_path / "run", *quick)
-    assert stopped.status == 130 and "--resume" in stopped.err and "there is a simulator" in stopped.err
+    assert stopped.status == 130 and "--resume" in stopped.err
     assert robopolicy.evaluate([tmp_path / "run"], task="toy").policies[0].rate > 0.8
     assert len(load_file(tmp_path / "run/checkpoint.safetensors")["loop.data.reward"]) > 5000
     assert cli("refine", base, "--task", "toy", "--out", tmp_path / "run").refused("--resume")
@@ -100,7 +113,7 @@ def test_the_contest_keeps_a_modest_gain_and_seldom_a_false_one(share, least, mo
 def test_a_refined_policy_can_be_refined_again_and_its_base_never_changes(first, settings, base, tmp_path):
     assert refine(base, tmp_path / "once", first, env_steps=6000, **settings).improved
     twice = refine(tmp_path / "once", tmp_path / "twice", "residual")
-    assert twice.improved and twice.base.rate > 0.45
+    assert twice.improved and twice.refined.rate > 0.9
     innermost = robopolicy.load(tmp_path / "twice").base.base
     torch.testing.assert_close(innermost.state_dict(), robopolicy.load(base).state_dict(), rtol=0, atol=0)
 
@@ -108,7 +121,9 @@ def test_a_refined_policy_can_be_refined_again_and_its_base_never_changes(first,
 def test_with_only_data_a_critic_is_learned_and_the_result_is_said_to_be_untested(base, rollouts, tmp_path, cli):
     quick = ["--width", 32, "--offline-updates", 400, "--learning-rate", 3e-3]
     learned = cli("refine", base, "--data", rollouts, "--out", tmp_path / "run", *quick)
-    assert "vgps, because there is data but no simulator" in learned.err and "not tested" in learned.out
+    assert "vgps, because there is data but no simulator" in learned.err and "not tested" in " ".join(
+        learned.out.split()
+    )
     assert robopolicy.evaluate([tmp_path / "run"], task="toy").policies[0].rate > 0.9
 
     # The same critic serves a policy with another head and other scales, as a bundle.

@@ -69,16 +69,24 @@ _SUITED = {
     "residual": _WIDE,
     "rlpd": _WIDE,
     "calql": _WIDE | {"offline_updates": 20},
-    "iql": _WIDE | {"offline_updates": 20, "greed": 10, "exploration": 1, "final_exploration": 0.5},
+    "iql": _WIDE
+    | {
+        "offline_updates": 20,
+        "greed": 10,
+        "exploration": 1,
+        "final_exploration": 0.5,
+        "updates_per_chunk": 0.15,
+        "data_share": 0.05,
+    },
     "resip": {"reach": 4, "rounds": 4, "batch_size": 64, "exploration": 0.15},
-    "resfit": {"reach": 4, "exploration": 0.15, "kl": 0.001},
+    "resfit": {"reach": 4, "kl": 0.001},
     "dsrl": {"bound": 2},
     "qchunk": {"offline_updates": 20},
     "fql": {"offline_updates": 20, "closeness": 1},
     "vgps": {"offline_updates": 400},
     "hume": {"offline_updates": 400, "candidates": 8},
-    "dppo": {"rounds": 4, "batch_size": 64, "clip": 0.3, "kl_limit": 0.1, "exploration": 0.4},
-    "grpo": {"rounds": 4, "batch_size": 64, "exploration": 0.4, "patience": 0},
+    "dppo": {"rounds": 4, "batch_size": 64, "clip": 0.3, "kl_limit": 0.1},
+    "grpo": {"rounds": 4, "batch_size": 64, "patience": 0},
 }
 
 
