@@ -3,6 +3,9 @@
 import ctypes
 import gc
 import platform
+import shutil
+import sysconfig
+from pathlib import Path
 from contextlib import AbstractContextManager
 from typing import Literal
 
@@ -13,6 +16,11 @@ Precision = Literal["auto", "bf16", "fp32"]
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_compiler() -> bool:
+    """Whether `torch.compile` can build for the CPU."""
+    return bool(shutil.which("g++")) and Path(sysconfig.get_path("include"), "Python.h").is_file()
 
 
 def keep_freed_memory() -> None:

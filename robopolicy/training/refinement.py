@@ -1,6 +1,5 @@
 """What surrounds an RL loop: the budget, choosing a checkpoint, being interrupted, and resuming."""
 
-import shutil
 import threading
 import time
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import torch
 from robopolicy.contracts import Observation, Task
 from robopolicy.evaluation.results import measure
 from robopolicy.frames import Frames
+from robopolicy.policy.compute import has_compiler
 from robopolicy.policy.migration import upgrade_checkpoint
 from robopolicy.policy.saving import SAMPLE_COUNT
 from robopolicy.policy.stages import Tensors, with_prefix
@@ -131,7 +131,7 @@ class Refinement:
     def _is_worth_compiling(self) -> bool:
         minutes = self._course.minutes
         long = minutes >= _WORTH_COMPILING_MINUTES if minutes else self._planned_updates() >= _WORTH_COMPILING_UPDATES
-        return long and self._method.policy.device.type == "cpu" and shutil.which("g++") is not None
+        return long and self._method.policy.device.type == "cpu" and has_compiler()
 
     def _check(self) -> None:
         course, policy = self._course, self._method.policy

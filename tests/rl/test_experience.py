@@ -170,3 +170,15 @@ def test_an_ensemble_is_its_members_side_by_side_and_cannot_extrapolate_far():
     torch.testing.assert_close(ensemble(inputs, torch.tensor([1]))[0], member(inputs))
     torch.testing.assert_close(ensemble(1e3 * inputs), ensemble(1e6 * inputs), atol=0.05, rtol=0)
     assert not ensemble(inputs, frozen=True).requires_grad
+
+
+def test_traced_updates_learn_as_plain_ones_do():
+    """Without the C++ compiler, which would take a minute. benchmarks/updates.py runs that."""
+    results = []
+    for compiled in (False, True):
+        method = learner("residual", still(), warm_up=0)
+        if compiled:
+            method.compile_updates()
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            results.append(practise(method, Bandit(lambda s, a: a > 0), 12))
+    assert results[1] == pytest.approx(results[0], abs=1e-4) and results[0]["correction"] > 0.01

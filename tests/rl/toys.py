@@ -73,6 +73,8 @@ _SUITED = {
     | {
         "offline_updates": 20,
         "greed": 10,
+        "expectile": 0.5,
+        "env_steps": 14_000,
         "exploration": 1,
         "final_exploration": 0.5,
         "updates_per_chunk": 0.15,
