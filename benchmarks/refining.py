@@ -70,18 +70,7 @@ def distill(folder: Path) -> dict:
     """The teachers are the first run of `residual` in methods.py, and for one step the base."""
     teacher = next(path for path in sorted(folder.glob("residual-*-0")))
     _, seconds, peak = run(
-        "distill",
-        teacher,
-        "--task",
-        PICK,
-        "--out",
-        folder / "student",
-        "--minutes",
-        9,
-        "--checks",
-        0,
-        "--check-episodes",
-        1,
+        "distill", teacher, "--task", PICK, "--out", folder / "student", "--minutes", 9, "--checks", 0
     )
     run("distill", folder / "bc", "--one-step", "--data", folder / "data", "--out", folder / "one-step")
     rates = {

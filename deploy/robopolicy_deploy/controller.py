@@ -86,17 +86,9 @@ class Controller:
         size, reflex = len(self._spec.action), self._start.reflex
         if chunk.actions.shape != (self._start.timing.horizon, reflex.plan_width if reflex else size):
             self._latch(Fault("bad-action", f"The policy gave a chunk of shape {chunk.actions.shape}."))
-        elif (bad := ~np.isfinite(chunk.actions).all(axis=0)).any():
-            what = self._names(bad[:size]) or "its reflex"
-            self._latch(Fault("bad-action", f"The policy gave no finite number for {what}."))
-        elif (
-            bad := self._excess(chunk.actions[:, :size]).max(axis=0)
-            > _GROSS_EXCESS * (self._limits.high - self._limits.low)
-        ).any():
-            self._latch(
-                Fault("bad-action", f"The policy asked for {self._names(bad)} far beyond its range. Check its units.")
-            )
-        else:
+        elif not np.isfinite(chunk.actions[:, size:]).all():
+            self._latch(Fault("bad-action", "The policy gave no finite number for its reflex."))
+        elif self._accepts(chunk.actions[:, :size]):
             self._playback.submit(chunk)
 
     def tick(self, now: float, lateness: float = 0.0) -> Tick:
@@ -135,10 +127,17 @@ class Controller:
 
     def _request(self) -> Floats | None:
         requested = self._playback.next_action(self._reading.state) if self._playback else None
-        if requested is not None and not np.isfinite(requested).all():
-            self._latch(Fault("bad-action", "The policy's reflex gave no finite number."))
-            return None
-        return requested
+        return requested if requested is not None and self._accepts(requested[None]) else None  # A reflex changed it.
+
+    def _accepts(self, actions: Floats) -> bool:
+        """Otherwise the arm holds."""
+        if (bad := ~np.isfinite(actions).all(axis=0)).any():
+            self._latch(Fault("bad-action", f"The policy gave no finite number for {self._names(bad)}."))
+        elif (bad := self._excess(actions).max(axis=0) > _GROSS_EXCESS * (self._limits.high - self._limits.low)).any():
+            self._latch(
+                Fault("bad-action", f"The policy asked for {self._names(bad)} far beyond its range. Check its units.")
+            )
+        return not bad.any()
 
     def _move(self, requested: Floats | None) -> Floats | None:
         """Send the next goal, if there is one. A holding arm gets none: each goal would clear a servo's protection."""

@@ -9,7 +9,7 @@ import torch
 
 from robopolicy.cli import method_choice
 from robopolicy.cli.arguments import PathArgument, require_positive
-from robopolicy.cli.experience import interruptible, load_experience
+from robopolicy.cli.experience import interruptible_run, load_experience
 from robopolicy.cli.policies import fingerprint, load, load_run
 from robopolicy.contracts import Policy, Task
 from robopolicy.errors import UserError
@@ -19,7 +19,6 @@ from robopolicy.policy.cloned import ClonedPolicy
 from robopolicy.policy.compute import best_device
 from robopolicy.policy.config import ClonedConfig
 from robopolicy.policy.encoders.published import Publisher
-from robopolicy.progress import note
 from robopolicy.recipes import decode
 from robopolicy.rl.method import Method
 from robopolicy.rl.settings import part
@@ -28,7 +27,7 @@ from robopolicy.spec import EXAMPLES, require_match
 from robopolicy.training import scales
 from robopolicy.training.mirrored import Mirrored
 from robopolicy.training.refinement import Course, Refinement
-from robopolicy.training.run import open_run, require_startable
+from robopolicy.training.run import require_startable
 from robopolicy.words import Words
 from robopolicy_sims import find_task, make_task
 from robopolicy_sims.arm_task import ArmTask
@@ -41,7 +40,7 @@ _FITTING_EPISODES = 64
 
 
 class Distilled(msgspec.Struct):
-    """Teacher and student on starts used neither for training nor for choosing a checkpoint. None without a task."""
+    """Teacher and student on starts used neither for training nor for choosing a checkpoint. None if untested."""
 
     run: str
     env_steps: int
@@ -88,7 +87,7 @@ def distill(
         data: for --one-step, datasets whose observations it learns on, besides or in place of a task.
         looks: how far an arm task's colours, light, clutter and cameras vary for the student, from 0 to 2; 1.
         minutes: learn for this long, instead of for --env-steps.
-        checks: how often a checkpoint is tried in the task, to keep the best; 0 keeps the last.
+        checks: how often a checkpoint is tried in the task, to keep the best; 0 keeps the last, and tests nothing.
         check_episodes: episodes in each check, and in the final test; 256, or 64 in an outside suite.
         seed: sets the training starts and the first weights.
         resume: continue an unfinished or interrupted run in --out.
@@ -129,37 +128,22 @@ def distill(
         practice = Mirrored(practice, mirror, dagger.TEACHERS)
     policy, count = learner.policy, min(check_episodes, most_envs)
     check_task = simulation(count, policy, varied=True) if task else None
-    request = {
-        "command": "distill",
-        "teacher": fingerprint(teacher),
-        "task": task,
-        "data": [each.fingerprint() for each in frames],
-        "one_step": one_step,
-        "looks": looks,
-        "minutes": minutes,
-        "checks": checks,
-        "check_episodes": check_episodes,
-        "seed": seed,
-        **msgspec.to_builtins(config),
-    }
-    with interruptible() as stop, open_run(Path(out), request, resume, wandb) as run:
-        course = Course(
-            task=practice,
-            data=frames,
-            check_task=check_task,
-            checks=checks,
-            check_episodes=check_episodes,
-            minutes=minutes,
-            seed=seed,
-            stop=stop,
-        )
+    course = Course(
+        task=practice,
+        data=frames,
+        check_task=check_task,
+        checks=checks,
+        check_episodes=check_episodes,
+        minutes=minutes,
+        seed=seed,
+    )
+    asked = {"command": "distill", "teacher": fingerprint(teacher), "task": task, "one_step": one_step, "looks": looks}
+    with interruptible_run(Path(out), asked | msgspec.to_builtins(config), course, resume, wandb) as run:
         refinement = Refinement(learner, course, run)
         refinement.learn()
-        run.finish(policy, refinement.seen(), resumable=stop.is_set())
-        result = Distilled(str(out), refinement.counts.env_steps, refinement.counts.seconds)
-        if stop.is_set():
-            note(f"{result.__rich__()}\nRepeat the command with --resume to go on.")
-    if check_task:
+        run.finish(policy, refinement.seen(), resumable=course.stop.is_set())
+    result = Distilled(str(out), refinement.counts.env_steps, refinement.counts.seconds)
+    if check_task and checks:
         seeds = episode_seeds(Purpose.SELECT, seed, check_episodes, first=check_episodes)
         result.teacher = measure(simulation(count, source), source, seeds, "teacher")
         result.student = measure(simulation(count, policy), policy, seeds, "student")

@@ -1,18 +1,18 @@
-"""What `refine` and `distill` share: a base, the data that it learns from, and a run that Ctrl-C ends well."""
+"""What `refine` and `distill` share: the data that they learn from, and a run that Ctrl-C ends well."""
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from robopolicy.cli.signals import on_termination
-from robopolicy.errors import UserError
 from robopolicy.frames import Frames
 from robopolicy.progress import note
 from robopolicy.spec import Spec, require_match
-from robopolicy.training.recorded import successes
+from robopolicy.training.refinement import Course
+from robopolicy.training.run import Run, open_run
 from robopolicy_datasets.cache import load_frames
 
 
@@ -31,22 +31,28 @@ def load_experience(paths: Sequence[Path | str], spec: Spec, label: str) -> list
     return data
 
 
-def require_a_success(data: Sequence[Frames]) -> None:
-    if not any(successes(frames).any() for frames in data):
-        raise UserError("No episode in --data succeeded, so there is nothing to learn. See `robopolicy data label`.")
-
-
 @contextmanager
-def interruptible() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, and is raised when the block has ended. A second is raised at once."""
-    stop = threading.Event()
+def interruptible_run(
+    out: Path,
+    asked: dict[str, Any],
+    course: Course,
+    resume: bool,
+    wandb: str | None,
+    unstated: Mapping[str, Any] = {},
+) -> Iterator[Run]:
+    """The first Ctrl-C only stops the course, and is raised once the block has saved a policy. A second is at once."""
 
     def react() -> None:
-        if stop.is_set():
+        if course.stop.is_set():
             raise KeyboardInterrupt
-        stop.set()
+        course.stop.set()
 
-    with on_termination(react):
-        yield stop
-    if stop.is_set():
+    names = ("minutes", "checks", "check_episodes", "look_every", "seed")
+    asked = (
+        asked | {name: getattr(course, name) for name in names} | {"data": [each.fingerprint() for each in course.data]}
+    )
+    with on_termination(react), open_run(out, asked, resume, wandb, unstated) as run:
+        yield run
+    if course.stop.is_set():
+        note(f"The best policy so far is in {out}. Repeat the command with --resume to go on.")
         raise KeyboardInterrupt

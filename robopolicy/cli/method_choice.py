@@ -16,7 +16,16 @@ from robopolicy.policy.wrappers.tuned import head_of
 from robopolicy.progress import note
 from robopolicy.recipes import help_for
 
-FEW_STEPS = 100_000  # control steps, up to which a frugal method does better than a fast one
+FEW_STEPS = 50_000  # control steps, up to which a frugal method does better than a fast one
+# The settings of that method then.
+FRUGAL = {
+    "num_envs": 16,
+    "updates_per_chunk": 0.7,
+    "estimator_steps": 20,
+    "patience": 1.6,
+    "reach": 0.3,
+    "feature_noise": 0.4,
+}
 _NEEDS = {
     "encode": "a run or a LeRobot checkpoint, and not a bundle or a server",
     "steer": "a run or a LeRobot checkpoint whose chunks depend on noise",
@@ -73,7 +82,7 @@ def settle(name: str | None, means: Means) -> str:
             raise UserError(f"The method '{name}' needs {lack}.{others}")
         return name
     preferences = [
-        ("expo" if means.few_steps and means.task_default else None, "it needs the fewest control steps"),
+        ("expo" if means.few_steps and means.task_default else None, "it does best in so few control steps"),
         (means.task_default, "there is a simulator, and it does best in this task"),
         ("residual", "there is a simulator, and this policy's samples are all alike"),
         ("vgps", "this policy can only be sampled" if means.level == "sample" else "there is data but no simulator"),

@@ -1,6 +1,6 @@
 """`robopolicy refine`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,8 @@ import torch
 
 from robopolicy.cli import method_choice
 from robopolicy.cli.arguments import PathArgument, require_positive
-from robopolicy.cli.experience import interruptible, load_experience, require_a_success
-from robopolicy.cli.method_choice import FEW_STEPS, Means, classes, settle
+from robopolicy.cli.experience import interruptible_run, load_experience
+from robopolicy.cli.method_choice import FEW_STEPS, FRUGAL, Means, classes, settle
 from robopolicy.cli.policies import fingerprint, is_remote, load, load_run
 from robopolicy.contracts import Policy, Task
 from robopolicy.errors import UserError
@@ -32,8 +32,9 @@ from robopolicy.rl.settings import Settings
 from robopolicy.seeds import require_seed
 from robopolicy.spec import EXAMPLES, Spec, filled_in, require_match
 from robopolicy.training import scales
+from robopolicy.training.recorded import successes
 from robopolicy.training.refinement import Course, Refinement
-from robopolicy.training.run import stated_settings, open_run, require_startable
+from robopolicy.training.run import require_startable, stated_settings
 from robopolicy_datasets.dataset import open_dataset
 from robopolicy_sims import find_task, make_task
 
@@ -127,22 +128,22 @@ def refine(
     offered = make_task(task, 1).spec if task else judged.spec if judged else open_dataset(Path(paths[0])).spec
     source = _source(policy, task, offered, task or str(critic or paths[0]))
 
-    steps = decode(Settings, {name: value for name, value in settings.items() if name == "env_steps"}).env_steps
-    means = Means.of(source, entry and entry.method, bool(paths or critic), not minutes and steps <= FEW_STEPS)
-    name = settle("vgps" if critic else method, means)
-    method_class, schema = classes(name)
-    if paths and not METHODS[name].takes_data:
-        note(f"The method '{name}' cannot learn from recorded actions, so --data is not used.")
-    frames = load_experience(paths, source.spec, str(policy)) if METHODS[name].takes_data else []
-    online = bool(task) and METHODS[name].online
-    if frames and online and find_task(str(task))[2].get("reward") == "dense":
-        raise UserError("Recorded episodes are rewarded for success alone, so --data does not go with reward=dense.")
-    if frames and not online:
-        require_a_success(frames)
-    suited: dict[str, object] = dict(entry.refining if entry and online else {"offline_updates": _OFFLINE_UPDATES})
-    suited["instructions"] = _instructions(frames)
-    earlier = _earlier_settings(Path(out), schema) if resume else {}
-    suited = {key: value for key, value in suited.items() if key in schema.__struct_fields__}
+    few_steps = not minutes and decode(Settings, _only(settings, "env_steps")).env_steps <= FEW_STEPS
+    name = settle(
+        "vgps" if critic else method, Means.of(source, entry and entry.method, bool(paths or critic), few_steps)
+    )
+    (method_class, schema), online = classes(name), bool(task) and METHODS[name].online
+    frames = _data(paths, source.spec, str(policy), name, task if online else None)
+    suited = entry.refining if entry and online else {"offline_updates": _OFFLINE_UPDATES}
+    suited = _only(
+        {
+            **(FRUGAL if few_steps and name == "expo" and not method else {}),
+            **suited,
+            "instructions": _instructions(frames),
+        },
+        *schema.__struct_fields__,
+    )
+    earlier = _only(_earlier_settings(Path(out)) if resume else {}, *schema.__struct_fields__)
     config: Any = decode(schema, method_class.defaults, suited, earlier, settings)
 
     def simulation(num_envs: int) -> Task:
@@ -151,71 +152,62 @@ def refine(
     torch.manual_seed(seed)
     base = _steerable(source, str(policy), config, task)
     if base is not source and not critic:  # It has no scales yet. A finished critic needs only its own.
-        some, chunks = (
-            scales.from_data(frames, base)
-            if frames
-            else scales.from_rollouts(base, simulation(_FITTING_EPISODES), seed)
-        )
-        base.normalizer.fit(base.tensor(some.state), base.tensor(chunks))
+        scales.fit(base, frames or simulation(_FITTING_EPISODES), seed)
     if look_every not in (None, 1) and not base.has_side_cnn:
         raise UserError(f"--look-every is for a policy with a side CNN. {policy} would be blind between its looks.")
-    look_every = look_every or (_LOOK_EVERY if base.has_side_cnn else 1)
     known = {each.sim_state for each in [offered] * online + [each.spec for each in frames]}
     learner: Method = method_class(base, config, len(known.pop()) if len(known) == 1 else 0)
     if frames and isinstance(learner, Ranking):
         learner.fit(*scales.from_data(frames, base))
     refined = with_judge_of(judged, base, config.candidates, config.softness) if judged else learner.policy
-    request = {
-        "command": "refine",
-        "base": fingerprint(policy),
-        "task": task,
-        "data": [each.fingerprint() for each in frames],
-        "method": name,
-        "minutes": minutes,
-        "checks": checks,
-        "check_episodes": check_episodes,
-        "look_every": look_every,
-        "seed": seed,
-        **msgspec.to_builtins(config),
-    }
-    unstated = {
-        "look_every": 1,
-        "data": [],
-        "checks": 5,
-        **msgspec.to_builtins(decode(schema, method_class.defaults, earlier)),
-    }
-    check_task = simulation(min(check_episodes, entry.num_envs)) if entry and checks else None
-    with interruptible() as stop, open_run(Path(out), request, resume, wandb, unstated) as run:
-        result = Refined(None, None, None, None, 0, 0.0, str(out), name)
+    course = Course(
+        task=simulation(config.num_envs) if online else None,
+        data=frames,
+        check_task=simulation(min(check_episodes, entry.num_envs)) if entry and checks else None,
+        checks=checks,
+        check_episodes=check_episodes,
+        minutes=minutes,
+        seed=seed,
+        look_every=look_every or (_LOOK_EVERY if base.has_side_cnn else 1),
+        advice=_ADVICE,
+    )
+    asked = {"command": "refine", "base": fingerprint(policy), "task": task, "method": name}
+    unstated = {"look_every": 1, "data": [], "checks": 5} | msgspec.to_builtins(
+        decode(schema, method_class.defaults, earlier)
+    )
+    result = Refined(None, None, None, None, 0, 0.0, str(out), name)
+    with interruptible_run(Path(out), asked | msgspec.to_builtins(config), course, resume, wandb, unstated) as run:
         if critic:
             seen = load_samples(Path(critic), refined.spec)
         else:
-            course = Course(
-                task=simulation(config.num_envs) if online else None,
-                data=frames,
-                check_task=check_task,
-                checks=checks,
-                check_episodes=check_episodes,
-                minutes=minutes,
-                seed=seed,
-                look_every=look_every,
-                advice=_ADVICE,
-                stop=stop,
-            )
             refinement = Refinement(learner, course, run)
             refinement.learn()
-            seen, result.env_steps, result.seconds = (
-                refinement.seen(),
-                refinement.counts.env_steps,
-                refinement.counts.seconds,
-            )
-        if check_task:
-            before, after, result.improved = contest(check_task, base, refined, seed, check_episodes)
+            seen, counts = refinement.seen(), refinement.counts
+            result.env_steps, result.seconds = counts.env_steps, counts.seconds
+        if course.check_task:
+            before, after, result.improved = contest(course.check_task, base, refined, seed, check_episodes)
             result.base, result.refined, result.comparison = before, after, compare(before, after)
-        run.finish(base if result.improved is False else refined, seen, resumable=stop.is_set())
-        if stop.is_set():
-            note(f"{result.__rich__()}\nRepeat the command with --resume to go on.")
+        run.finish(base if result.improved is False else refined, seen, resumable=course.stop.is_set())
+        if course.stop.is_set():
+            note(result.__rich__())
     return result
+
+
+def _data(paths: Sequence[Path | str], spec: Spec, label: str, method: str, task: str | None) -> list[Frames]:
+    """`task` is the one in which the method practises, if it does."""
+    if paths and not METHODS[method].takes_data:
+        note(f"The method '{method}' cannot learn from recorded actions, so --data is not used.")
+        return []
+    if paths and task and find_task(task)[2].get("reward") == "dense":
+        raise UserError("Recorded episodes are rewarded for success alone, so --data does not go with reward=dense.")
+    data = load_experience(paths, spec, label)
+    if data and not task and not any(successes(frames).any() for frames in data):
+        raise UserError("No episode in --data succeeded, so there is nothing to learn. See `robopolicy data label`.")
+    return data
+
+
+def _only(settings: Mapping[str, object], *names: str) -> dict[str, object]:
+    return {name: value for name, value in settings.items() if name in names}
 
 
 def _source(policy: Path | str, task: str | None, offered: Spec, label: str) -> Policy:
@@ -237,13 +229,12 @@ def _steerable(source: Policy, name: str, config: Any, task: str | None) -> Stee
     return Opaque(source, OpaqueConfig(candidates=config.candidates, address=address, instruction=told))
 
 
-def _earlier_settings(out: Path, schema: type[msgspec.Struct]) -> dict[str, object]:
+def _earlier_settings(out: Path) -> dict[str, object]:
     """A run that version 0.2 started goes on as it began, though the defaults have changed."""
     stated = stated_settings(out)
     if not stated or "magnify" in stated:
         return {}
-    implied = {"magnify": False, "relative": False, "estimator": stated.get("method") == "residual"}
-    return {name: value for name, value in (stated | implied).items() if name in schema.__struct_fields__}
+    return stated | {"magnify": False, "relative": False, "estimator": stated.get("method") == "residual"}
 
 
 def _instructions(data: Sequence[Frames]) -> tuple[str, ...]:

@@ -31,9 +31,6 @@ METHODS = {
         "A chunk critic, trained online, picks among the frozen policy's samples. For tasks with many ways to go.",
         "steer",
     ),
-    "foresight": _entry(
-        "foresight:Foresight", "A model foresees where a correction leads. For very few steps.", "encode"
-    ),
     "resip": _entry("resip:Resip", "PPO learns a correction for every control step.", "encode"),
     "resfit": _entry("resfit:Resfit", "TD3 learns a correction for every control step, with demonstrations.", "encode"),
     "dsrl": _entry(

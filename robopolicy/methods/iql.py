@@ -9,23 +9,21 @@ from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.layers import Ensemble
 from robopolicy.policy.stages import Tensors
 from robopolicy.recipes import Amount, doc
-from robopolicy.rl.correcting import Correcting, CorrectingSettings
+from robopolicy.rl.correcting import NoisyCorrecting, NoisySettings
 from robopolicy.rl.method import Learners
 from robopolicy.rl.off_policy import expectile_weights
-from robopolicy.rl.settings import Expectile, Exploration, FinalExploration
+from robopolicy.rl.settings import Expectile
 from robopolicy.rl.transitions import Memo, Transitions
 
 _MOST_WEIGHT = 100.0
 
 
-class Config(CorrectingSettings, frozen=True, kw_only=True):
+class Config(NoisySettings, frozen=True, kw_only=True):
     expectile: Expectile = 0.7
     greed: Annotated[Amount, doc("IQL's beta: an action is imitated with weight exp(this x its advantage).")] = 60.0
-    exploration: Exploration = 0.25
-    final_exploration: FinalExploration = 0.12
 
 
-class Iql(Correcting):
+class Iql(NoisyCorrecting):
     defaults = {"patience": 2, "offline_updates": 500, "data_share": 0.1, "actor_rate": 1e-3}
     config: Config
 
@@ -33,10 +31,6 @@ class Iql(Correcting):
         critics, actors = super().build(base)
         self.state_value = Ensemble(1, self.scene_size, self.config.width, self.config.depth, 1)
         return [*critics, self.state_value], actors
-
-    def explore(self, memo: Memo) -> Tensor:
-        correction, amount = self.correction(memo), self.between(self.config.exploration, self.config.final_exploration)
-        return correction + amount * torch.randn_like(correction)
 
     def losses(self, batch: Transitions) -> Tensors:
         config, memo, inputs = self.config, batch.memo, self.executing(batch.memo, batch.action)

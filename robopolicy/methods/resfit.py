@@ -29,7 +29,7 @@ class Resfit(Stepwise, OffPolicyMethod):
         "patience": 2,
         "n_step": 5,
         "actor_every": 2,
-        "replay_size": 1_000_000,
+        "replay_size": 400_000,
         "data_share": 0.1,
         "warm_up": 0.1,
     }

@@ -6,31 +6,23 @@ It is ResFiT with one correction a chunk and one critic, which costs a fraction 
 from typing import Annotated
 
 import torch
-from torch import Tensor
 
 from robopolicy.policy.stages import Tensors
 from robopolicy.recipes import Rate, doc
-from robopolicy.rl.correcting import Correcting, CorrectingSettings
-from robopolicy.rl.settings import Exploration, FinalExploration
-from robopolicy.rl.transitions import Memo, Transitions
+from robopolicy.rl.correcting import NoisyCorrecting, NoisySettings
+from robopolicy.rl.transitions import Transitions
 
 _SMOOTHING = 0.1  # noise on the next correction, so that the target does not rest on a spike of the critic
 
 
-class Config(CorrectingSettings, frozen=True, kw_only=True):
+class Config(NoisySettings, frozen=True, kw_only=True):
     restraint: Annotated[Rate, doc("Penalty on the size of corrections at first, when the critic knows least.")] = 2.0
     final_restraint: Annotated[Rate, doc("Penalty on the size of corrections at the end.")] = 0.1
-    exploration: Exploration = 0.25
-    final_exploration: FinalExploration = 0.12
 
 
-class ResidualLearning(Correcting):
+class ResidualLearning(NoisyCorrecting):
     defaults = {"env_steps": 1_500_000, "critics": 1, "patience": 2, "actor_every": 2, "data_share": 0.1}
     config: Config
-
-    def explore(self, memo: Memo) -> Tensor:
-        correction, amount = self.correction(memo), self.between(self.config.exploration, self.config.final_exploration)
-        return correction + amount * torch.randn_like(correction)
 
     def losses(self, batch: Transitions) -> Tensors:
         with torch.no_grad():

@@ -5,8 +5,8 @@ import gc
 import platform
 import shutil
 import sysconfig
-from pathlib import Path
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Literal
 
 import torch

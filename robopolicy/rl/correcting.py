@@ -10,10 +10,10 @@ from robopolicy.contracts import Observation
 from robopolicy.policy.base import SteerablePolicy
 from robopolicy.policy.stages import Tensors, run_stages
 from robopolicy.policy.wrappers.residual import Residual, ResidualConfig
-from robopolicy.recipes import doc
+from robopolicy.recipes import Rate, doc
 from robopolicy.rl.method import Learners
 from robopolicy.rl.off_policy import OffPolicyMethod
-from robopolicy.rl.settings import OffPolicySettings, Reach, part
+from robopolicy.rl.settings import Exploration, OffPolicySettings, Reach, part
 from robopolicy.rl.soft import Entropy, Softness, Temperature
 from robopolicy.rl.transitions import Memo, Transitions
 
@@ -56,6 +56,21 @@ class Correcting(OffPolicyMethod):
     def correcting(self, memo: Memo, corrections: Tensor) -> Tensor:
         """The critic's inputs, for corrections (..., B, size)."""
         return self.executing(memo, self.policy.actor.applied(memo["chunks"], corrections))
+
+
+class NoisySettings(CorrectingSettings, frozen=True, kw_only=True):
+    exploration: Exploration = 0.25
+    final_exploration: Annotated[Rate, doc("Noise on what the actor chooses, at the end.")] = 0.12
+
+
+class NoisyCorrecting(Correcting):
+    """Explores with Gaussian noise that falls through the budget."""
+
+    config: NoisySettings
+
+    def explore(self, memo: Memo) -> Tensor:
+        correction, amount = self.correction(memo), self.between(self.config.exploration, self.config.final_exploration)
+        return correction + amount * torch.randn_like(correction)
 
 
 class SoftSettings(CorrectingSettings, frozen=True, kw_only=True):

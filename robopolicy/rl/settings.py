@@ -10,7 +10,6 @@ from robopolicy.recipes import Amount, Count, Fraction, Rate, doc
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 Reach = Annotated[Rate, doc("Largest correction, in spreads of the demonstrated motion over one chunk.")]
 Exploration = Annotated[Rate, doc("Noise on what the actor chooses, at the start.")]
-FinalExploration = Annotated[Rate, doc("Noise on what the actor chooses, at the end.")]
 SmoothNoise = Annotated[bool, doc("Explore with one draw for a whole chunk, and not a new one for each step.")]
 Candidates = Annotated[int, msgspec.Meta(ge=1, le=256), doc("Chunks sampled at each decision.")]
 Expectile = Annotated[Fraction, doc("Which expectile of the data's action values is a state's value; 0.5 the mean.")]

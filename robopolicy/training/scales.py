@@ -8,8 +8,14 @@ from robopolicy.arrays import Floats
 from robopolicy.contracts import Observation, Observer, Policy, Task, all_ids
 from robopolicy.evaluation.rollouts import Player
 from robopolicy.frames import Frames
+from robopolicy.policy.base import SteerablePolicy
 from robopolicy.seeds import Purpose, episode_seeds
 from robopolicy.training.windows import Windows
+
+
+def fit(policy: SteerablePolicy, source: Sequence[Frames] | Task, seed: int) -> None:
+    seen, chunks = from_data(source, policy) if isinstance(source, Sequence) else from_rollouts(policy, source, seed)
+    policy.normalizer.fit(policy.tensor(seen.state), policy.tensor(chunks))
 
 
 def from_rollouts(policy: Policy, task: Task, seed: int) -> tuple[Observation, Floats]:

@@ -43,6 +43,11 @@ def test_the_daemon_runs_a_served_policys_reflex(reflexive, served, tmp_path):
     assert recorded.floats(recorded.episodes[0], "action")[-1, 0] == pytest.approx(20, abs=0.1)
 
 
+def test_a_reflex_that_asks_far_too_much_stops_the_arm(reflexive, served):
+    reflexive.reflex = against_motion(6, [1000, 0, 0, 0, 0, 0])
+    assert robopolicy.deploy(served(reflexive), robot="sim", task="so101-reach", seconds=2).fault.name == "bad-action"
+
+
 def test_a_damaged_reflex_is_refused_before_anything_moves(reflexive, served, cli):
     reflexive.reflex.layers[0][0, 0] = np.nan
     with pytest.raises(UserError, match="reflex gives no finite action"):
@@ -51,7 +56,7 @@ def test_a_damaged_reflex_is_refused_before_anything_moves(reflexive, served, cl
     assert cli("deploy", served(reflexive), "--robot", "sim", "--task", "so101-reach").refused("not (steps, 15)")
 
 
-def test_a_critic_ranks_a_servers_samples(cloned_run, demonstrations, served, tmp_path):
+def test_a_critic_ranks_a_servers_samples(cloned_run, demonstrations, served, tmp_path, monkeypatch):
     policy, quick = robopolicy.load(cloned_run), {"offline_updates": 20, "width": 16, "batch_size": 16, "candidates": 4}
     address = served(policy)
     assert robopolicy.refine(address, data=[demonstrations], out=tmp_path / "run", **quick).method == "vgps"
@@ -59,6 +64,9 @@ def test_a_critic_ranks_a_servers_samples(cloned_run, demonstrations, served, tm
     seen = Observation(seen.state, seen.images, episode=np.arange(8), step=np.arange(8))
     np.testing.assert_allclose(robopolicy.load(address).sample(seen, 4), policy.sample(seen, 4), atol=1e-3)
 
+    with pytest.raises(UserError, match="ROBOPOLICY_SERVER"):
+        robopolicy.load(tmp_path / "run")
+    monkeypatch.setenv("ROBOPOLICY_SERVER", address)
     chosen, reflex = plan_of(robopolicy.load(tmp_path / "run"), seen)
     gaps = np.abs(chosen - policy.sample(seen)[:, 0]).max((1, 2))
     assert reflex is None and 1e-2 < gaps.max() < 90

@@ -1,5 +1,6 @@
 """A bundle or a server as a base for refinement. It can be asked for samples, and for nothing else."""
 
+import os
 import shutil
 import zlib
 from pathlib import Path
@@ -17,11 +18,11 @@ from robopolicy.policy.adapters.remote import RemotePolicy
 from robopolicy.policy.base import CONTEXT, SteerablePolicy
 from robopolicy.policy.normalizer import Normalizer
 from robopolicy.policy.stages import Stage, Tensors, camera_frames
-from robopolicy.progress import note
 from robopolicy.spec import Spec, require_match
 from robopolicy.words import as_bytes, from_bytes
 
 _FOLDER = "bundle"  # inside a run, with a copy of the bundle
+_SERVER_VARIABLE = "ROBOPOLICY_SERVER"
 _SAMPLES = f"{CONTEXT}samples"
 
 
@@ -50,9 +51,14 @@ class Opaque(SteerablePolicy):
     def read(cls, spec: Spec, config: OpaqueConfig, folder: Path) -> Self:
         if not config.address:
             return cls(Bundle(folder / _FOLDER), config)
-        note(f"{folder} asks the server at {config.address} for its samples.")
-        remote = RemotePolicy(config.address, spec, config.instruction)
-        require_match(spec, str(folder), remote.spec, config.address)
+        # A run may come from anyone, so it is not for it to say where images and a key are sent.
+        if not (address := os.environ.get(_SERVER_VARIABLE)):
+            raise UserError(
+                f"{folder} ranks the samples of a server, which was at {config.address!r}. Set {_SERVER_VARIABLE} to "
+                "the address that it is to ask."
+            )
+        remote = RemotePolicy(address, spec, config.instruction)
+        require_match(spec, str(folder), remote.spec, address)
         return cls(remote, config)
 
     def write_files(self, folder: Path) -> None:
