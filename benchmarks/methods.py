@@ -26,7 +26,8 @@ EPISODES = 200
 DEMONSTRATIONS = {"so101-pick-place": [30], "so101-peg": [200, 600]}  # All are cloned, and RL is given the first.
 RECIPES = {
     "so101-pick-place": "flow",
-    "so101-peg": "flow --steps 24000 --keypoints 32 --width 256 --feature-noise 0.05 --image-shift 0 --noise-draws 2 --learning-rate 3e-3",
+    "so101-peg": "flow --steps 24000 --keypoints 32 --width 256 "
+    "--feature-noise 0.05 --image-shift 0 --noise-draws 2 --learning-rate 3e-3",
     "pusht": "pusht",
 }
 ROLLOUTS = {"so101-pick-place": 200, "pusht": 2000}  # of the base, for the methods that never practise

@@ -17,7 +17,6 @@ from robopolicy.progress import note
 from robopolicy.recipes import help_for
 
 FEW_STEPS = 50_000  # control steps, up to which a frugal method does better than a fast one
-# The settings of that method then.
 FRUGAL = {
     "num_envs": 16,
     "updates_per_chunk": 0.7,

@@ -135,14 +135,8 @@ def refine(
     (method_class, schema), online = classes(name), bool(task) and METHODS[name].online
     frames = _data(paths, source.spec, str(policy), name, task if online else None)
     suited = entry.refining if entry and online else {"offline_updates": _OFFLINE_UPDATES}
-    suited = _only(
-        {
-            **(FRUGAL if few_steps and name == "expo" and not method else {}),
-            **suited,
-            "instructions": _instructions(frames),
-        },
-        *schema.__struct_fields__,
-    )
+    frugal = FRUGAL if few_steps and name == "expo" and not method else {}
+    suited = _only({**frugal, **suited, "instructions": _instructions(frames)}, *schema.__struct_fields__)
     earlier = _only(_earlier_settings(Path(out)) if resume else {}, *schema.__struct_fields__)
     config: Any = decode(schema, method_class.defaults, suited, earlier, settings)
 

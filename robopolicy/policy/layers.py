@@ -36,7 +36,7 @@ class Ensemble(nn.Module):
         self.register_load_state_dict_pre_hook(stack_members)  # type: ignore[no-untyped-call]
 
     def forward(self, inputs: Tensor, members: Tensor | None = None, frozen: bool = False) -> Tensor:
-        """(..., inputs) to (members, ..., outputs), by all or some `members`. If `frozen`, only inputs get a gradient."""
+        """(..., inputs) to (members, ..., outputs), by all or some `members`. If `frozen`, weights get no slope."""
         tensors = [each.detach() if frozen else each for each in self.stacked]
         tensors = tensors if members is None else [each[members] for each in tensors]
         hidden = inputs.reshape(1, -1, inputs.shape[-1]).expand(len(tensors[0]), -1, -1)
@@ -81,7 +81,7 @@ class Standardizer(nn.Module):
         return ((values - self.mean) / self.scale).clamp(-10, 10)
 
     def with_magnified(self, values: Tensor) -> Tensor:
-        """Twice as many: a millimetre from a goal is a fiftieth of an offset's spread, so each is also on a log scale."""
+        """Each also on a log scale, since a millimetre from a goal is only a fiftieth of an offset's spread."""
         return torch.cat([self(values), torch.asinh(20 * values / self.scale) / 3], dim=1)
 
 
