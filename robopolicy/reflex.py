@@ -37,7 +37,7 @@ class Reflex:
             hidden = hidden @ weight.T + bias
             hidden -= hidden.mean(1, keepdims=True)
             hidden = np.maximum(hidden * (np.square(hidden).mean(1, keepdims=True) + 1e-5) ** -0.5 * scale + shift, 0)
-        return action + (self.reach * np.tanh(hidden @ self.layers[-2].T + self.layers[-1]) - foreseen)  # type: ignore[no-any-return]
+        return action + (self.reach * np.tanh(hidden @ self.layers[-2].T + self.layers[-1]) - foreseen)
 
     @property
     def plan_width(self) -> int:

@@ -16,15 +16,6 @@ from robopolicy.policy.wrappers.tuned import head_of
 from robopolicy.progress import note
 from robopolicy.recipes import help_for
 
-FEW_STEPS = 50_000  # control steps, up to which a frugal method does better than a fast one
-FRUGAL = {
-    "num_envs": 16,
-    "updates_per_chunk": 0.7,
-    "estimator_steps": 20,
-    "patience": 1.6,
-    "reach": 0.3,
-    "feature_noise": 0.4,
-}
 _NEEDS = {
     "encode": "a run or a LeRobot checkpoint, and not a bundle or a server",
     "steer": "a run or a LeRobot checkpoint whose chunks depend on noise",
@@ -40,10 +31,9 @@ class Means:
     varies: bool  # whether the policy's samples differ
     task_default: str | None  # the method that suits the task, if there is one
     has_data: bool
-    few_steps: bool
 
     @classmethod
-    def of(cls, policy: Policy, task_default: str | None, has_data: bool, few_steps: bool) -> "Means":
+    def of(cls, policy: Policy, task_default: str | None, has_data: bool) -> "Means":
         samples = policy.sample(
             replace(
                 Observation.blank(policy.spec, policy.timing),
@@ -56,7 +46,7 @@ class Means:
         varies = not np.allclose(samples, samples[:, :1], rtol=1e-5, atol=1e-5)
         level: Level = ("steer" if varies else "encode") if isinstance(policy, TorchPolicy) else "sample"
         trainable = varies and isinstance(policy, SteerablePolicy) and head_of(policy)
-        return cls("train" if trainable else level, varies, task_default, has_data, few_steps)
+        return cls("train" if trainable else level, varies, task_default, has_data)
 
     def lack(self, name: str) -> str | None:
         """What that method would need besides."""
@@ -81,7 +71,6 @@ def settle(name: str | None, means: Means) -> str:
             raise UserError(f"The method '{name}' needs {lack}.{others}")
         return name
     preferences = [
-        ("expo" if means.few_steps and means.task_default else None, "it does best in so few control steps"),
         (means.task_default, "there is a simulator, and it does best in this task"),
         ("residual", "there is a simulator, and this policy's samples are all alike"),
         ("vgps", "this policy can only be sampled" if means.level == "sample" else "there is data but no simulator"),

@@ -10,7 +10,7 @@ import torch
 from robopolicy.cli import method_choice
 from robopolicy.cli.arguments import PathArgument, require_positive
 from robopolicy.cli.experience import interruptible_run, load_experience
-from robopolicy.cli.method_choice import FEW_STEPS, FRUGAL, Means, classes, settle
+from robopolicy.cli.method_choice import Means, classes, settle
 from robopolicy.cli.policies import fingerprint, is_remote, load, load_run
 from robopolicy.contracts import Policy, Task
 from robopolicy.errors import UserError
@@ -28,7 +28,6 @@ from robopolicy.progress import note
 from robopolicy.recipes import decode
 from robopolicy.rl.method import Method
 from robopolicy.rl.ranking import Ranking
-from robopolicy.rl.settings import Settings
 from robopolicy.seeds import require_seed
 from robopolicy.spec import EXAMPLES, Spec, filled_in, require_match
 from robopolicy.training import scales
@@ -128,15 +127,11 @@ def refine(
     offered = make_task(task, 1).spec if task else judged.spec if judged else open_dataset(Path(paths[0])).spec
     source = _source(policy, task, offered, task or str(critic or paths[0]))
 
-    few_steps = not minutes and decode(Settings, _only(settings, "env_steps")).env_steps <= FEW_STEPS
-    name = settle(
-        "vgps" if critic else method, Means.of(source, entry and entry.method, bool(paths or critic), few_steps)
-    )
+    name = settle("vgps" if critic else method, Means.of(source, entry and entry.method, bool(paths or critic)))
     (method_class, schema), online = classes(name), bool(task) and METHODS[name].online
     frames = _data(paths, source.spec, str(policy), name, task if online else None)
-    suited = entry.refining if entry and online else {"offline_updates": _OFFLINE_UPDATES}
-    frugal = FRUGAL if few_steps and name == "expo" and not method else {}
-    suited = _only({**frugal, **suited, "instructions": _instructions(frames)}, *schema.__struct_fields__)
+    usual = entry.refining if entry and online else {"offline_updates": _OFFLINE_UPDATES}
+    suited = _only({**usual, "instructions": _instructions(frames)}, *schema.__struct_fields__)
     earlier = _only(_earlier_settings(Path(out)) if resume else {}, *schema.__struct_fields__)
     config: Any = decode(schema, method_class.defaults, suited, earlier, settings)
 

@@ -41,7 +41,8 @@ class Transitions:
     @classmethod
     def from_flat(cls, flat: Tensors) -> Self:
         found: dict[str, Any] = {name: with_prefix(flat, f"{name}.") for name in ("memo", "next_memo")}
-        return cls(**found | {each.name: flat[each.name] for each in fields(cls) if each.name in flat})
+        found |= {each.name: flat[each.name] for each in fields(cls) if each.name in flat}
+        return cls(**found)
 
 
 def joined(parts: list[Tensors]) -> Tensors:

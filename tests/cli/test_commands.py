@@ -93,7 +93,7 @@ MISTAKES = {
     "refine {run} --task so101-pick-place --out {new} --method ppo": "Choose from: residual",
     "refine {run} --task so101-pick-place --out {new} --candidates 4": "Unknown setting 'candidates'",
     "refine {run} --task so101-pick-place --out {run}": "already exists",
-    "refine {bundle} --task so101-pick-place --out {new}": "Refining needs a run",
+    "refine {bundle} --task so101-pick-place --out {new}": "only be refined by 'vgps'",
     "eval --task so101-pick-place": "at least one policy",
     "eval {new} --task so101-pick-place": "does not exist",
     "eval {data} --task so101-pick-place": "holds no policy.json",

@@ -17,9 +17,8 @@ import robopolicy
 from robopolicy.cli import refine
 from robopolicy.contracts import Observation, Timing
 from robopolicy.errors import UserError
+from robopolicy.evaluation.contest import contest
 from robopolicy.seeds import sampler_noise
-from robopolicy.training import refinement
-from robopolicy.training.refinement import contest
 from robopolicy_sims.so101.tasks.reach import Reach
 
 SMALL = {
@@ -188,7 +187,7 @@ def test_a_checkpoint_is_refined_into_a_run_that_stands_alone(
     monkeypatch.setattr(refine, "_FITTING_EPISODES", 2)
     monkeypatch.setattr(Reach, "seconds", 0.5)
     monkeypatch.setattr(
-        refinement, "contest", lambda *given: (*contest(*given)[:2], True)
+        "robopolicy.cli.refine.contest", lambda *given: (*contest(*given)[:2], True)
     )  # It learns too little to win.
     folder, run = shutil.copytree((checkpoints | {"smolvla": smolvla})[kind][0], tmp_path / "base"), tmp_path / "run"
     base = robopolicy.load(folder, "so101-reach", instruction="Reach.")

@@ -96,6 +96,7 @@ class BestOfN(Choosing):
     """
 
     kind = "best-of-n"
+    config: BestOfNConfig
 
     def __init__(self, base: SteerablePolicy, config: BestOfNConfig) -> None:
         super().__init__(base, config.candidates)
