@@ -12,8 +12,8 @@ from methods import prepare, record_rollouts, tested
 
 PICK, PEG, PUSHT = "so101-pick-place", "so101-peg", "pusht"
 EPISODES, SEED = 500, 50
-FRUGAL = "--method expo --num-envs 16 --updates-per-chunk 0.7 --estimator-steps 20 --patience 1.6"
-FRUGAL += " --reach 0.3 --feature-noise 0.4"
+FRUGAL = "--method expo --num-envs 16 --updates-per-chunk 0.7 --estimator-steps 20"
+FRUGAL += " --patience 1.6 --reach 0.3 --feature-noise 0.4"
 
 
 def default(folder: Path, task: str, minutes: float) -> dict:

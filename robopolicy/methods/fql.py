@@ -16,12 +16,13 @@ from robopolicy.recipes import Rate, doc
 from robopolicy.rl.imitation import Failures, FeatureNoise, imitation_loss
 from robopolicy.rl.method import Learners
 from robopolicy.rl.off_policy import OffPolicyMethod
-from robopolicy.rl.settings import OffPolicySettings
+from robopolicy.rl.settings import Exploration, OffPolicySettings
 from robopolicy.rl.transitions import Memo, Transitions
 
 
 class Config(OffPolicySettings, frozen=True, kw_only=True):
     closeness: Annotated[Rate, doc("FQL's alpha: the weight of staying near the head that imitates.")] = 10.0
+    exploration: Exploration = 0.1
     imitate_failures: Failures = False
     feature_noise: FeatureNoise = 0.2
 
@@ -44,13 +45,14 @@ class Fql(OffPolicyMethod):
 
     def build(self, base: SteerablePolicy) -> Learners:
         self.policy, self.teacher = Tuned(base, TunedConfig(one_step=True)), Tuned(base, TunedConfig())
-        critic = self.use_critic(self.scene_size + 2 * (self.policy.joined_size - self.policy.feature_size))
+        critic = self.use_critic(self.scene_size + (base.timing.execute + 1) * len(base.spec.action))
         return [critic], [self.policy.head, self.teacher.head]
 
     def act(self, observation: Observation, encoded: Tensors) -> tuple[Tensor, Memo]:
         policy, noise = self.policy, self.policy.fresh_noise(len(observation))
         usual = policy.base.decode(encoded, torch.zeros_like(noise))[:, : policy.timing.execute]
-        chunks = policy.normalizer.to_robot(policy.decode(encoded, noise), encoded["state"])
+        explored = policy.decode(encoded, noise) + self.config.exploration * torch.randn_like(noise[:, :1])
+        chunks = policy.normalizer.to_robot(explored, encoded["state"])
         return chunks, self.remember(observation, encoded) | {"usual": usual}
 
     def losses(self, batch: Transitions) -> Tensors:
@@ -75,5 +77,7 @@ class Fql(OffPolicyMethod):
         }
 
     def _inputs(self, memo: Memo, chunks: Tensor) -> Tensor:
-        departure = self.policy.normalizer.departure(chunks[:, : self.policy.timing.execute], memo["usual"])
+        """Of a chunk the critic sees its mean departure. Its slope along each single step would only add jitter."""
+        difference = (chunks[:, : self.policy.timing.execute] - memo["usual"]).mean(1, keepdim=True)
+        departure = self.policy.normalizer.departure(difference, torch.zeros_like(difference))
         return torch.cat([self.scene(memo), memo["usual"].flatten(1), departure], dim=1)

@@ -69,22 +69,9 @@ def test_with_nothing_learned_a_method_acts_as_its_base_and_hands_it_back(method
 
 def test_ctrl_c_keeps_the_best_so_far_and_the_replay(base, tmp_path, monkeypatch, cli):
     ctrl_c_at(0.7, monkeypatch)
-    quick = [
-        "--width",
-        32,
-        "--num-envs",
-        64,
-        "--env-steps",
-        12_000,
-        "--reach",
-        4,
-        "--actor-rate",
-        ".003",
-        "--method",
-        "residual",
-    ]
+    quick = ["--width", 32, "--num-envs", 64, "--env-steps", 12_000, "--reach", 4, "--actor-rate", ".003"]
     stopped = cli("refine", base, "--task", "toy", "--out", tmp_path / "run", *quick)
-    assert stopped.status == 130 and "--resume" in stopped.err
+    assert stopped.status == 130 and "--resume" in stopped.err and "there is a simulator" in stopped.err
     assert robopolicy.evaluate([tmp_path / "run"], task="toy").policies[0].rate > 0.8
     assert len(load_file(tmp_path / "run/checkpoint.safetensors")["loop.data.reward"]) > 5000
     assert cli("refine", base, "--task", "toy", "--out", tmp_path / "run").refused("--resume")
@@ -240,7 +227,7 @@ def test_a_policy_that_reads_the_simulator_teaches_one_that_does_not(rollouts, t
 
 
 def test_a_camera_student_learns_where_only_the_looks_differ(cloned_run, tmp_path):
-    quick = {"env_steps": 1500, "num_envs": 8, "width": 32, "image_size": 24, "checks": 0, "check_episodes": 2}
+    quick = {"env_steps": 1500, "num_envs": 8, "width": 32, "image_size": 24, "checks": 1, "check_episodes": 2}
     done = robopolicy.distill(
         cloned_run, task="so101-pick-place", out=tmp_path / "student", updates_per_round=4, **quick
     )
