@@ -27,7 +27,7 @@ class _Traced(nn.Module):
 
 def trace(policy: TorchPolicy, example: Tensors, folder: Path) -> list[tuple[Stage, Path]]:
     """Write a graph for each stage, with the shapes of `example`. This leaves the policy on the CPU."""
-    for name in ("torch.onnx", "onnxscript"):
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     tensors = {name: torch.tensor(values) for name, values in example.items()}
     graphs: list[tuple[Stage, Path]] = []

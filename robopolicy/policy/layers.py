@@ -41,11 +41,17 @@ class Ensemble(nn.Module):
         tensors = tensors if members is None else [each[members] for each in tensors]
         hidden = inputs.reshape(1, -1, inputs.shape[-1]).expand(len(tensors[0]), -1, -1)
         for weight, bias, scale, shift in batched(tensors[:-2], 4):
-            hidden = torch.baddbmm(bias[:, None], hidden, weight.mT)
+            hidden = _products(hidden, weight, bias)
             hidden = nn.functional.layer_norm(hidden, hidden.shape[2:])
             hidden = torch.addcmul(shift[:, None].to(hidden), hidden, scale[:, None].to(hidden)).relu_()
-        outputs = torch.baddbmm(tensors[-1][:, None], hidden, tensors[-2].mT).float()
+        outputs = _products(hidden, *tensors[-2:]).float()
         return outputs.view(len(outputs), *inputs.shape[:-1], -1)
+
+
+def _products(inputs: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():  # Only plain matrices can be quantized.
+        return torch.stack([nn.functional.linear(inputs[n], weights[n], biases[n]) for n in range(len(weights))])
+    return torch.baddbmm(biases[:, None], inputs, weights.mT)
 
 
 class Film(nn.Module):

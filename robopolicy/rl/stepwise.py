@@ -52,7 +52,7 @@ class Stepwise(Method):
     def digest(self, transitions: Transitions) -> Transitions:
         within, memo, after = transitions.within, transitions.memo, transitions.next_memo
         now = self._by_step(memo, within["states"], within["sim_states"])
-        first = self._by_step(after, after["start"], after.get("sim_state", transitions.reward)[:, None])
+        first = self._by_step(after, after["start"], after["sim_state"][:, None] if self.truth_size else None)
         position, count = torch.arange(memo["chunks"].shape[1], device=self.policy.device), within["steps"][:, None]
         taken, last = position < count, position == count - 1
         following = {
@@ -69,11 +69,11 @@ class Stepwise(Method):
             episode=transitions.episode[:, None].expand_as(taken)[taken],
         )
 
-    def _by_step(self, memo: Memo, states: Tensor, sim_states: Tensor) -> Memo:
+    def _by_step(self, memo: Memo, states: Tensor, sim_states: Tensor | None) -> Memo:
         """(B, K, ...), for the first K steps of each chunk."""
         policy, steps = self.policy, states.shape[1]
         cues = policy.cues(memo["features"], memo["chunks"])[:, :steps]
         rows = {"features": policy.inputs_at(cues, memo["start"], states), "noise": memo["noise"][:, :steps]}
-        if self.truth_size:
+        if self.truth_size and sim_states is not None:
             rows |= {"sim_state": memo["sim_state"][:, None].expand(-1, steps, -1), "sim_state_now": sim_states}
         return rows

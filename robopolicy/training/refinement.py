@@ -1,5 +1,6 @@
 """What surrounds an RL loop: the budget, choosing a checkpoint, being interrupted, and resuming."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import msgspec
 import torch
 
 from robopolicy.contracts import Observation, Task
+from robopolicy.errors import UserError
 from robopolicy.evaluation.results import measure
 from robopolicy.frames import Frames
 from robopolicy.policy.compute import has_compiler
@@ -151,6 +153,8 @@ class Refinement:
             self._collector,
             self.counts,
         )
+        if not all(map(math.isfinite, (value for name, value in metrics.items() if name.endswith("_loss")))):
+            raise UserError("Learning diverged. Lower --learning-rate and --actor-rate, with a new --out.")
         status = [f"{counts.env_steps:,} steps" if counts.env_steps else f"{int(self._method.updates):,} updates"]
         status += [f"best {counts.best_success:.0%}"] * (counts.best_success >= 0)
         # Successes end sooner than failures, so the first episodes to finish say nothing about the rate.

@@ -16,6 +16,7 @@ from robopolicy.contracts import Observation, Timing
 from robopolicy.evaluation.contest import contest
 from robopolicy.evaluation.results import measure
 from robopolicy.methods import METHODS
+from robopolicy.policy.layers import Ensemble
 from robopolicy.policy.saving import load_samples
 from robopolicy.seeds import uniform
 from robopolicy.training.refinement import Refinement
@@ -51,7 +52,8 @@ def test_each_method_learns_across_an_interruption_and_exports(method, base, rol
     assert steps == sorted(steps)
     assert verdict.improved and verdict.base.rate < 0.5 and verdict.refined.rate > 0.9
 
-    robopolicy.export_bundle(tmp_path / "run", out=tmp_path / "bundle", precision="fp32")
+    precision = None if method in ("best-of-n", "hume") else "fp32"  # Trying int8 on each would take long.
+    robopolicy.export_bundle(tmp_path / "run", out=tmp_path / "bundle", precision=precision)
     assert robopolicy.evaluate([tmp_path / "bundle"], task="toy").policies[0].rate > 0.9
 
 
@@ -126,6 +128,16 @@ def test_with_only_data_a_critic_is_learned_and_the_result_is_said_to_be_unteste
     shutil.rmtree(tmp_path / "bundle")
     assert robopolicy.evaluate([tmp_path / "moved"], task="toy", episodes=50).policies[0].rate > 0.85
     assert cli("export", tmp_path / "moved", "--out", tmp_path / "again").refused("cannot be exported")
+
+
+def test_a_run_that_diverges_leaves_no_policy(base, rollouts, tmp_path, monkeypatch, cli):
+    monkeypatch.setattr(
+        Ensemble, "forward", lambda self, inputs, *_, **__: inputs[None, ..., :3] * self.stacked[0].sum() * torch.nan
+    )
+    assert cli("refine", base, "--data", rollouts, "--out", tmp_path / "run", "--offline-updates", 2).refused(
+        "diverged"
+    )
+    assert not (tmp_path / "run/policy.json").exists()
 
 
 def test_the_critic_reads_the_instruction_even_if_its_policy_does_not(base, tmp_path):
