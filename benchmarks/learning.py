@@ -1,7 +1,6 @@
 """Whole jobs that learn, through the command line.
 
 python benchmarks/learning.py demo [--seeds 0 1 2] [--keep FOLDER]
-python benchmarks/learning.py pusht --source pusht_cchi_v7_replay.zarr [--seeds 0]
 python benchmarks/learning.py metaworld [--tasks pick-place-v3 ...] [--seeds 0]
 python benchmarks/learning.py meshes --source so101.xml [--seeds 0]      # the Menagerie's SO-101
 """
@@ -86,9 +85,6 @@ def clone_and_refine(
 def results(job: str, folder: Path, seed: int, source: Path, tasks: list[str]) -> Iterator[dict]:
     if job == "demo":
         yield demo(folder, seed)
-    elif job == "pusht":
-        convert = ["data", "convert", source, folder / "data", "--fps", 10]
-        yield clone_and_refine(folder, seed, "pusht", ["pusht"], convert, ["--task", "pusht", "--episodes", 500])
     elif job == "meshes":
         task, unseen = "so101-pick-place,randomize=1", f"so101-pick-place,arm={source},renderer=opengl"
         collect = ["collect", task, "--out", folder / "data", "--episodes", 400, "--seed", seed]
@@ -104,9 +100,9 @@ def results(job: str, folder: Path, seed: int, source: Path, tasks: list[str]) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=["demo", "pusht", "metaworld", "meshes"])
+    parser.add_argument("job", choices=["demo", "metaworld", "meshes"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--source", type=Path, help="for pusht, the demonstrations; for meshes, the arm")
+    parser.add_argument("--source", type=Path, help="for meshes, the arm")
     parser.add_argument("--tasks", nargs="+", default=METAWORLD)
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     arguments = parser.parse_args()
