@@ -19,7 +19,6 @@ class BestOfNLearning(ChoosingMethod):
         "env_steps": 800_000,
         "gamma": 0.985,
         "updates_per_chunk": 0.1,
-        "patience": 2,
         "data_share": 0.1,
     }
     config: Config

@@ -21,7 +21,6 @@ class Config(SoftSettings, frozen=True, kw_only=True):
 
 class CalQl(SoftCorrecting):
     defaults = {
-        "patience": 2,
         "batch_size": 128,
         "offline_updates": 500,
         "actor_every": 2,

@@ -52,7 +52,6 @@ class Dagger(Method):
         "actor_rate": 2e-3,
         "learning_rate": 2e-3,
         "estimator": False,
-        "patience": 2,
     }
     image_bytes = 600_000_000
     config: Config

@@ -30,12 +30,10 @@ class Config(PpoSettings, frozen=True, kw_only=True):
 class Dppo(Generating, Ppo):
     defaults = {
         "env_steps": 2_000_000,
-        "patience": 2,
         "clip": 0.05,
         "kl_limit": 5e-3,
         "gae_lambda": 0.8,
         "actor_rate": 2e-4,
-        "batch_size": 256,
         "rounds": 8,
         "warm_up": 0.03,
     }

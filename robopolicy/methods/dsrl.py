@@ -25,7 +25,7 @@ class Config(OffPolicySettings, frozen=True, kw_only=True):
 
 
 class Dsrl(OffPolicyMethod):
-    defaults = {"patience": 2, "actor_every": 2}
+    defaults = {"actor_every": 2}
     config: Config
     policy: Steering
 

@@ -21,7 +21,6 @@ class Config(ImitatingSettings, frozen=True, kw_only=True):
 
 class Expo(ImitatingChooser):
     defaults = {
-        "patience": 2,
         "foresight": 0.1,
         "env_steps": 400_000,
         "batch_size": 128,

@@ -29,7 +29,6 @@ class Config(OffPolicySettings, frozen=True, kw_only=True):
 
 class Fql(OffPolicyMethod):
     defaults = {
-        "patience": 2,
         "env_steps": 400_000,
         "batch_size": 128,
         "updates_per_chunk": 0.1,
@@ -79,5 +78,5 @@ class Fql(OffPolicyMethod):
     def _inputs(self, memo: Memo, chunks: Tensor) -> Tensor:
         """Of a chunk the critic sees its mean departure. Its slope along each single step would only add jitter."""
         difference = (chunks[:, : self.policy.timing.execute] - memo["usual"]).mean(1, keepdim=True)
-        departure = self.policy.normalizer.departure(difference, torch.zeros_like(difference))
+        departure = self.policy.normalizer.departure(difference)
         return torch.cat([self.scene(memo), memo["usual"].flatten(1), departure], dim=1)

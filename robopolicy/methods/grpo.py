@@ -30,9 +30,7 @@ class Config(OnPolicySettings, frozen=True, kw_only=True):
 class Grpo(Generating):
     defaults = {
         "env_steps": 3_000_000,
-        "rounds": 16,
         "actor_rate": 2e-4,
-        "batch_size": 256,
         "warm_up": 0,
         "patience": 1.5,
     }

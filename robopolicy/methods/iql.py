@@ -11,7 +11,6 @@ from robopolicy.policy.stages import Tensors
 from robopolicy.recipes import Amount, doc
 from robopolicy.rl.correcting import NoisyCorrecting, NoisySettings
 from robopolicy.rl.method import Learners
-from robopolicy.rl.off_policy import expectile_weights
 from robopolicy.rl.settings import Expectile
 from robopolicy.rl.transitions import Memo, Transitions
 
@@ -24,7 +23,7 @@ class Config(NoisySettings, frozen=True, kw_only=True):
 
 
 class Iql(NoisyCorrecting):
-    defaults = {"patience": 2, "offline_updates": 500, "data_share": 0.1, "actor_rate": 1e-3}
+    defaults = {"offline_updates": 500, "data_share": 0.1, "actor_rate": 1e-3}
     config: Config
 
     def build(self, base: SteerablePolicy) -> Learners:
@@ -43,9 +42,7 @@ class Iql(NoisyCorrecting):
         mean = self.policy.actor.corrected(memo["features"], memo["chunks"])
         errors = self.policy.normalizer.in_last_steps_units(mean - batch.action)
         return self.backup(self.outputs(inputs), batch, next_value) | {
-            "state_value_loss": (
-                expectile_weights(worth, value, config.expectile) * self.errors(standing, worth)
-            ).mean(),
+            "state_value_loss": self.expectile_loss(standing, worth, config.expectile),
             "actor_loss": (weights * errors.square().mean((1, 2))).mean(),
             "state_value": value.mean(),
             "effective_share": weights.mean().square() / weights.square().mean(),

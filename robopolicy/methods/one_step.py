@@ -22,6 +22,7 @@ class OneStep(OffPolicyMethod):
         "updates_per_chunk": 0.1,
         "actor_rate": 1e-3,
         "estimator": False,
+        "patience": 0,
     }
     privileged, keeps_context = False, True
     config: Config

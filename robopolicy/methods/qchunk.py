@@ -10,7 +10,6 @@ Config = ImitatingSettings
 
 class QChunk(ImitatingChooser):
     defaults = {
-        "patience": 2,
         "foresight": 0.1,
         "env_steps": 400_000,
         "batch_size": 128,

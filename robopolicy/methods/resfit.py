@@ -26,7 +26,6 @@ class Config(OffPolicySettings, frozen=True, kw_only=True):
 
 class Resfit(Stepwise, OffPolicyMethod):
     defaults = {
-        "patience": 2,
         "n_step": 5,
         "actor_every": 2,
         "replay_size": 400_000,

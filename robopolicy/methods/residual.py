@@ -21,7 +21,7 @@ class Config(NoisySettings, frozen=True, kw_only=True):
 
 
 class ResidualLearning(NoisyCorrecting):
-    defaults = {"env_steps": 1_500_000, "critics": 1, "patience": 2, "actor_every": 2, "data_share": 0.1}
+    defaults = {"env_steps": 1_500_000, "critics": 1, "actor_every": 2, "data_share": 0.1}
     config: Config
 
     def losses(self, batch: Transitions) -> Tensors:

@@ -23,10 +23,8 @@ class Config(PpoSettings, frozen=True, kw_only=True):
 class Resip(Stepwise, Ppo):
     defaults = {
         "env_steps": 2_000_000,
-        "patience": 2,
         "batch_size": 512,
         "rounds": 8,
-        "actor_rate": 3e-4,
         "gae_lambda": 0.9,
         "epochs": 2,
         "warm_up": 0.03,

@@ -15,7 +15,7 @@ class Config(SoftSettings, frozen=True, kw_only=True):
 
 
 class Rlpd(SoftCorrecting):
-    defaults = {"patience": 2, "critics": 3, "warm_up": 0.15, "actor_every": 2}
+    defaults = {"critics": 3, "warm_up": 0.15, "actor_every": 2}
     config: Config
 
     def losses(self, batch: Transitions) -> Tensors:

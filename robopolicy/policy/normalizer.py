@@ -71,13 +71,13 @@ class Normalizer(nn.Module):
         scale = self.chunk.scale[: difference.shape[-2]]
         return difference * scale / scale[-1]
 
-    def departure(self, chunks: Tensor, usual: Tensor) -> Tensor:
-        """How chunks (..., K, A) differ from the `usual` ones, magnified: (..., K * A).
+    def departure(self, difference: Tensor) -> Tensor:
+        """The difference (..., K, A) between chunks and the usual ones, magnified: (..., K * A).
 
         Shown only whole chunks, a critic credits them with what the states in which they are played are worth, which
         drowns the small differences that it is there to judge.
         """
-        return torch.asinh(4 * self.in_last_steps_units(chunks - usual)).flatten(-2) / 2
+        return torch.asinh(4 * self.in_last_steps_units(difference)).flatten(-2) / 2
 
     def targets(self, chunks: Tensor, features: Tensor) -> Tensor:
         """Where normalised chunks (B, M, K, A) lead, on the scale of the state in `features` (B, F).

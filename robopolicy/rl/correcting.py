@@ -50,7 +50,7 @@ class Correcting(OffPolicyMethod):
         known, shown = [self.scene(memo)], action.flatten(-2)
         if self.config.magnify:
             known.append(memo["chunks"].flatten(1))
-            shown = self.policy.normalizer.departure(action, memo["chunks"])
+            shown = self.policy.normalizer.departure(action - memo["chunks"])
         return torch.cat([torch.cat(known, dim=1).expand(*action.shape[:-2], -1), shown], dim=-1)
 
     def correcting(self, memo: Memo, corrections: Tensor) -> Tensor:

@@ -86,6 +86,10 @@ class OffPolicyMethod(Method):
             return nn.functional.binary_cross_entropy_with_logits(scores, target.expand_as(scores), reduction="none")
         return (scores - target).square() / 2
 
+    def expectile_loss(self, scores: Tensor, target: Tensor, expectile: float) -> Tensor:
+        """Least where the scores stand for that expectile of the targets."""
+        return (torch.where(target > self.value(scores), expectile, 1 - expectile) * self.errors(scores, target)).mean()
+
     def backup(self, outputs: Tensor, batch: Transitions, next_value: Tensor) -> Tensors:
         """Regress every critic's score on the reward and the discounted value of what followed.
 
@@ -109,8 +113,3 @@ class OffPolicyMethod(Method):
         guess = (1 - missed) * truth + (missed * (1 - missed)).sqrt() * torch.randn_like(truth)
         features[:, self.estimates] = torch.where(rows[:, None], guess, features[:, self.estimates])
         return memo | {"features": features}
-
-
-def expectile_weights(target: Tensor, value: Tensor, expectile: float) -> Tensor:
-    """Under which regression finds that expectile of the targets."""
-    return torch.where(target > value, expectile, 1 - expectile)

@@ -17,7 +17,6 @@ _MAX_GRADIENT = 1.0
 
 
 class OnPolicyMethod(Method):
-    needs_returns = True  # of a dataset, to clone only its successes
     config: OnPolicySettings
 
     @abstractmethod
@@ -40,7 +39,7 @@ class OnPolicyMethod(Method):
         results = self.critic_losses(rows)
         if actor and self.progress >= self.config.warm_up:
             results |= self.actor_losses(rows)
-            if recorded and self.config.cloning:
+            if recorded:
                 errors = self.cloning_errors(recorded) * (recorded.returns > 0)
                 results["cloning_loss"] = self.config.cloning * errors.mean()
         return self.descend(results, _MAX_GRADIENT) if results else {}

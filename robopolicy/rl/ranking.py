@@ -13,7 +13,7 @@ from robopolicy.policy.stages import Tensors
 from robopolicy.policy.wrappers.ranked import Ranked, RankedConfig
 from robopolicy.recipes import Amount, doc
 from robopolicy.rl.method import Learners, estimation_loss
-from robopolicy.rl.off_policy import OffPolicyMethod, expectile_weights
+from robopolicy.rl.off_policy import OffPolicyMethod
 from robopolicy.rl.settings import Candidates, Expectile, OffPolicySettings, part
 from robopolicy.rl.transitions import Memo, Transitions
 
@@ -69,9 +69,8 @@ class Ranking(OffPolicyMethod):
             after = judge.features(batch.next_memo)
             next_value, worth = self.value(self._standing(after, action)), self.target_value(inputs, config.critics)
         outputs, standing = self.outputs(inputs), self._standing(features.detach(), action)
-        weights = expectile_weights(worth, self.value(standing), config.expectile)
         results = self.backup(outputs, batch, next_value) | {
-            "state_value_loss": (weights * self.errors(standing, worth)).mean(),
+            "state_value_loss": self.expectile_loss(standing, worth, config.expectile),
         }
         if judge.estimator and self.truth_size:
             truth = self.truth(memo)

@@ -22,7 +22,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     num_envs: Annotated[Count, doc("Environments simulated at once.")] = 128
     patience: Annotated[
         Amount, doc("End a training episode at this many times a typical success's length; 0 never.")
-    ] = 0.0
+    ] = 2.0
     gamma: Annotated[Fraction, doc("Discount for each control step.")] = 0.99
     precision: Annotated[Precision, doc("auto, bf16 or fp32; auto takes bf16 where the hardware has it.")] = "auto"
     compile: Annotated[bool | None, doc("Compile the updates; by default in a long run, given a compiler.")] = None

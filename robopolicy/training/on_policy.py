@@ -38,10 +38,11 @@ class OnPolicyLoop(Loop):
             rows = rounds.memo | method.appraise(rounds)
         self._waiting = [rows_of(played, ~rows["ready"])]
         telling = torch.nonzero(rows["ready"] & ((rows["advantage"] != 0) | ("return" in rows)))[:, 0]
+        clones = config.cloning and len(self.recorded)
         results: Tensors = {}
         for _ in range(config.epochs if len(telling) else 0):
             for batch in telling[torch.randperm(len(telling))].tensor_split(max(1, len(telling) // config.batch_size)):
-                recorded = Transitions.from_flat(self.recorded.sample(len(batch))) if len(self.recorded) else None
+                recorded = Transitions.from_flat(self.recorded.sample(len(batch))) if clones else None
                 close = bool(results.get("divergence", 0) <= config.kl_limit)
                 results |= method.update(rows_of(rows, batch), recorded, close)
         return results

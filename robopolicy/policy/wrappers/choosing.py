@@ -128,4 +128,6 @@ class BestOfN(Choosing):
         if not self.config.relative:
             return self.critic_inputs(features, chunks)  # type: ignore[no-any-return]
         known = self.critic_inputs(features, usual[:, None]).expand(-1, chunks.shape[1], -1)
-        return torch.cat([known, self.normalizer.departure(chunks[:, :, : self.timing.execute], usual[:, None])], dim=2)
+        return torch.cat(
+            [known, self.normalizer.departure(chunks[:, :, : self.timing.execute] - usual[:, None])], dim=2
+        )
